@@ -1,0 +1,1 @@
+"""Synthetic gradients and decoupled training for PyTorch."""
