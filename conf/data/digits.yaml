@@ -1,0 +1,3 @@
+_target_: sg.data.digits
+root: null  # unused: the data comes with scikit-learn
+val_size: 150

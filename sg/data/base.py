@@ -1,0 +1,112 @@
+"""What the training loop sees of a data set, and the rules that all data sets share."""
+
+import hashlib
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import count
+from typing import Any, Literal, get_args
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from sg.data.checks import require_integer
+from sg.errors import UsageError, unknown
+from sg.randomness import derive_seed
+
+Task = Literal["classification", "regression", "language"]
+Batch = tuple[Any, Tensor]
+Device = torch.device | str
+CPU = torch.device("cpu")
+
+
+class Split(ABC):
+    """The samples for training, for validation or for the test."""
+
+    @abstractmethod
+    def __len__(self) -> int: ...
+
+    def training_batches(
+        self, batch_size: int, *, seed: int, start: int = 0, device: Device = "cpu"
+    ) -> Iterator[Batch]:
+        """Full batches `start`, `start + 1`, ... without end. Batch t depends on `seed` and t alone."""
+        require_integer("The batch size", batch_size, 1)
+        require_integer("The first step", start, 0)
+        if batch_size > len(self):
+            raise UsageError(
+                f"A batch of {batch_size} is larger than the training data: the limit is {len(self)} samples."
+            )
+        return self._training_batches(batch_size, seed, start, torch.device(device))
+
+    def evaluation_batches(self, batch_size: int, *, device: Device = "cpu") -> Iterator[Batch]:
+        """Every sample once, in order. The last batch may be short."""
+        require_integer("The batch size", batch_size, 1)
+        return self._evaluation_batches(batch_size, torch.device(device))
+
+    @abstractmethod
+    def _training_batches(
+        self, batch_size: int, seed: int, start: int, device: torch.device
+    ) -> Iterator[Batch]: ...
+
+    @abstractmethod
+    def _evaluation_batches(self, batch_size: int, device: torch.device) -> Iterator[Batch]: ...
+
+
+@dataclass
+class Data:
+    """A data set, with what a model has to know to fit it."""
+
+    name: str
+    task: Task
+    input_shape: tuple[int, ...]  # of one sample
+    num_outputs: int  # classes, vocabulary size or regression width
+    train: Split
+    val: Split | None
+    test: Split | None
+    fingerprint: str  # changes with the contents, so that a resume on other data can be refused
+
+    def __post_init__(self) -> None:
+        if self.task not in get_args(Task):
+            raise unknown("task", str(self.task), get_args(Task))
+
+
+def private_generator(*key: object) -> torch.Generator:
+    return torch.Generator().manual_seed(derive_seed(*key))
+
+
+def shuffled_indices(
+    size: int, batch_size: int, seed: int, start: int, device: torch.device = CPU
+) -> Iterator[tuple[int, Tensor]]:
+    """The epoch and the sample indices of each batch from `start` on. An epoch drops its short remainder."""
+    batches_per_epoch = size // batch_size
+    first_epoch, skipped = divmod(start, batches_per_epoch)
+    for epoch in count(first_epoch):
+        order = torch.randperm(size, generator=private_generator("batch order", seed, epoch))
+        if device.type == "cuda":
+            order = order.pin_memory()
+        order = order.to(device, non_blocking=device.type == "cuda")
+        for batch in range(skipped, batches_per_epoch):
+            yield epoch, order[batch * batch_size : (batch + 1) * batch_size]
+        skipped = 0
+
+
+def hold_out(size: int, val_size: int | None) -> tuple[Tensor, Tensor]:
+    """Indices to keep and to hold out, the same in every run. None holds out a tenth, at most 5,000."""
+    if val_size is None:
+        val_size = min(size // 10, 5000)
+    require_integer(f"With {size} training samples, data.val_size", val_size, 0, size - 1)
+    order = torch.randperm(size, generator=private_generator("held out"))
+    return order[val_size:].sort().values, order[:val_size].sort().values
+
+
+def fingerprint(*parts: object) -> str:
+    """A short hash of arrays and plain values."""
+    digest = hashlib.sha256()
+    for part in parts:
+        if isinstance(part, Tensor):
+            digest.update(repr((tuple(part.shape), part.dtype)).encode())
+            digest.update(np.ascontiguousarray(part.detach().cpu().reshape(-1).view(torch.uint8).numpy()))
+        else:
+            digest.update(repr(part).encode())
+    return digest.hexdigest()[:16]

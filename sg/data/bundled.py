@@ -1,0 +1,24 @@
+"""The digits that come with scikit-learn."""
+
+from importlib.metadata import distribution
+
+import numpy as np
+import torch
+from einops import rearrange
+
+from sg.data.base import Data, private_generator
+from sg.data.files import Location
+from sg.data.in_memory import from_tensors
+
+TEST_SIZE = 360
+
+
+def digits(root: Location | None = None, val_size: int = 150) -> Data:
+    """1,797 handwritten digits, 8 x 8. `root` is unused: it lets one sweep set data.root for all data sets."""
+    # Importing scikit-learn takes far longer than reading its file.
+    path = distribution("scikit-learn").locate_file("sklearn/datasets/data/digits.csv.gz")
+    table = torch.from_numpy(np.loadtxt(str(path), delimiter=",", dtype=np.float32))
+    table = table[torch.randperm(len(table), generator=private_generator("digits"))]
+    x, y = rearrange(table[:, :-1] / 16, "n (h w) -> n 1 h w", h=8), table[:, -1].long()
+    train, test = (x[TEST_SIZE:], y[TEST_SIZE:]), (x[:TEST_SIZE], y[:TEST_SIZE])
+    return from_tensors("Digits", train, test=test, val_size=val_size, num_outputs=10)

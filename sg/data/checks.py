@@ -1,0 +1,26 @@
+"""Limits, and the checks that enforce them."""
+
+from numbers import Integral
+
+import psutil
+
+from sg.errors import UsageError
+
+MAX_CLASSES = 1_000_000
+
+
+def require_integer(what: str, value: object, low: int, high: int | None = None) -> None:
+    is_integer = isinstance(value, Integral) and not isinstance(value, bool)
+    if not is_integer or int(value) < low or (high is not None and int(value) > high):  # type: ignore[call-overload]
+        allowed = f"of at least {low}" if high is None else f"from {low} to {high}"
+        raise UsageError(f"{what} must be a whole number {allowed}, not {value!r}.")
+
+
+def require_memory(what: str, size: int) -> None:
+    """Refuse `size` bytes before they are allocated."""
+    limit = psutil.virtual_memory().total // 2
+    if size > limit:
+        raise UsageError(
+            f"{what} needs {size / 2**30:,.1f} GiB. "
+            f"The limit is half of this machine's memory, {limit / 2**30:,.1f} GiB."
+        )

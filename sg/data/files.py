@@ -1,0 +1,100 @@
+"""Where data sets live on disk, and how their files are read and written safely."""
+
+import gzip
+import hashlib
+import lzma
+import os
+import tarfile
+import uuid
+import zipfile
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from io import BufferedIOBase
+from pathlib import Path
+
+import platformdirs
+
+from sg.errors import UsageError
+
+Location = str | os.PathLike[str]
+
+_READ_ERRORS = (OSError, EOFError, zlib.error, lzma.LZMAError, tarfile.TarError, zipfile.BadZipFile)
+
+
+def cache_folder() -> Path:
+    return platformdirs.user_cache_path("sg")
+
+
+def data_root(root: Location | None) -> Path:
+    path = Path(root or os.environ.get("SG_DATA_ROOT") or cache_folder()).expanduser()
+    if path.is_file():
+        raise UsageError(f"data.root must be a folder, but {path} is a file.")
+    return path
+
+
+def search_folders(root: Location | None, folder: str, *other_layouts: str) -> list[Path]:
+    """Where a data set's files may be, in order: under the root, in the root itself, in the cache."""
+    base = data_root(root)
+    return [*(base / name for name in (folder, *other_layouts)), base, cache_folder() / folder]
+
+
+def download_folder(root: Location | None, folder: str) -> Path:
+    """The data set's folder under the root or, if that is read-only, in the cache."""
+    wanted = data_root(root).absolute() / folder
+    existing = next(path for path in (wanted, *wanted.parents) if path.exists())
+    # The mode counts too, because the superuser has access to any folder.
+    writable = os.access(existing, os.W_OK) and existing.stat().st_mode & 0o222
+    return wanted if writable else cache_folder() / folder
+
+
+def existing_path(path: Location) -> Path:
+    found = Path(path).expanduser()
+    if not found.exists():
+        raise UsageError(f"data.path: {found.absolute()} does not exist.")
+    return found
+
+
+def plain_or_gzipped(path: Path) -> Path | None:
+    return next((file for file in (path, path.with_name(path.name + ".gz")) if file.is_file()), None)
+
+
+@contextmanager
+def reading(path: Path, *format_errors: type[Exception]) -> Iterator[None]:
+    """Turn a failure to read `path` into an error that names it."""
+    try:
+        yield
+    except UsageError:
+        raise
+    except (*_READ_ERRORS, *format_errors) as error:
+        raise UsageError(f"{path} is truncated, damaged or unreadable: {error}") from error
+
+
+@contextmanager
+def open_bytes(path: Path) -> Iterator[BufferedIOBase]:
+    """The contents of a file, unpacked if its name ends in .gz."""
+    with reading(path), gzip.open(path) if path.suffix == ".gz" else path.open("rb") as file:
+        yield file
+
+
+@contextmanager
+def written_atomically(path: Path) -> Iterator[Path]:
+    """A temporary name, which becomes `path` only if the block succeeds."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f".partial-{uuid.uuid4().hex}-{path.name}")
+    try:
+        yield partial
+        with partial.open("rb+") as file:
+            os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def md5(contents: bytes | bytearray) -> str:
+    return hashlib.md5(contents, usedforsecurity=False).hexdigest()
+
+
+def file_md5(path: Path) -> str:
+    with reading(path), path.open("rb") as file:
+        return hashlib.file_digest(file, lambda: hashlib.md5(usedforsecurity=False)).hexdigest()
