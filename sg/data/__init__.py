@@ -1,8 +1,28 @@
 """Data sets whose batches depend only on the seed and the step."""
 
+from sg.data.arrays import npz
 from sg.data.base import Data, Split
 from sg.data.bundled import digits
+from sg.data.characters import text, tiny_shakespeare
+from sg.data.cifar import cifar10
+from sg.data.cifar_jpeg import cifar10_jpeg
+from sg.data.datasets import from_datasets
+from sg.data.images import image_folder
 from sg.data.in_memory import TensorSplit
 from sg.data.mnist_family import fashion_mnist, mnist
 
-__all__ = ["Data", "Split", "TensorSplit", "digits", "fashion_mnist", "mnist"]
+__all__ = [
+    "Data",
+    "Split",
+    "TensorSplit",
+    "cifar10",
+    "cifar10_jpeg",
+    "digits",
+    "fashion_mnist",
+    "from_datasets",
+    "image_folder",
+    "mnist",
+    "npz",
+    "text",
+    "tiny_shakespeare",
+]

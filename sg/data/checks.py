@@ -1,6 +1,8 @@
 """Limits, and the checks that enforce them."""
 
+import warnings
 from numbers import Integral
+from pathlib import Path
 
 import psutil
 
@@ -24,3 +26,17 @@ def require_memory(what: str, size: int) -> None:
             f"{what} needs {size / 2**30:,.1f} GiB. "
             f"The limit is half of this machine's memory, {limit / 2**30:,.1f} GiB."
         )
+
+
+def non_standard_name(name: str, source: Path) -> str:
+    """The label for well-formed files that are not the published ones, so that no result claims to be."""
+    label = f"Non-standard data in {name}'s format"
+    warnings.warn(
+        f"{source} does not hold the published {name}. Results are labelled '{label}'.", stacklevel=2
+    )
+    return label
+
+
+def require_timeout(timeout: object) -> None:
+    if not isinstance(timeout, int | float) or not 0 < timeout <= 86_400:
+        raise UsageError(f"data.timeout must be above 0 and at most 86,400 seconds, not {timeout!r}.")

@@ -7,6 +7,7 @@ from urllib.request import urlopen
 
 from tqdm import tqdm
 
+from sg.data.checks import require_timeout
 from sg.data.files import written_atomically
 from sg.errors import UsageError
 
@@ -15,7 +16,8 @@ MAX_DOWNLOAD_BYTES = 2**28  # CIFAR-10, the largest file, has 163 MiB
 
 def download(mirror: str, destination: Path, *, is_intact: Callable[[Path], bool], timeout: float) -> Path:
     """Fetch `destination`'s name from the address `mirror`, giving up after `timeout` silent seconds."""
-    url = f"{mirror.rstrip('/')}/{destination.name}"
+    require_timeout(timeout)
+    url = f"{str(mirror).rstrip('/')}/{destination.name}"
     try:
         with written_atomically(destination) as partial:
             _fetch(url, partial, timeout)

@@ -4,11 +4,12 @@ import gzip
 import hashlib
 import lzma
 import os
+import re
 import tarfile
 import uuid
 import zipfile
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from io import BufferedIOBase
 from pathlib import Path
@@ -19,6 +20,11 @@ from sg.errors import UsageError
 
 Location = str | os.PathLike[str]
 
+PART_NAMES = {
+    "train": {"train", "training"},
+    "val": {"val", "valid", "validation", "dev"},
+    "test": {"test", "testing"},
+}
 _READ_ERRORS = (OSError, EOFError, zlib.error, lzma.LZMAError, tarfile.TarError, zipfile.BadZipFile)
 
 
@@ -52,6 +58,28 @@ def existing_path(path: Location) -> Path:
     found = Path(path).expanduser()
     if not found.exists():
         raise UsageError(f"data.path: {found.absolute()} does not exist.")
+    return found
+
+
+def visible_entries(folder: Path) -> list[Path]:
+    """A folder's entries, without those that operating systems and editors leave behind."""
+    with reading(folder):
+        entries = (path for path in folder.iterdir() if not path.name.startswith((".", "__MACOSX")))
+        return sorted(entries, key=lambda path: path.name)
+
+
+def split_paths(folder: Path, is_wanted: Callable[[Path], bool]) -> dict[str, Path]:
+    """The entries for "train", "val" and "test", by a word of their names (ptb.valid.txt, Test)."""
+    found: dict[str, Path] = {}
+    for path in filter(is_wanted, visible_entries(folder)):
+        words = set(re.findall("[a-z]+", path.name.lower()))
+        parts = [part for part, names in PART_NAMES.items() if words & names]
+        if len(parts) > 1:
+            raise UsageError(f"{path} could be the {' or the '.join(parts)} part. Rename it.")
+        if parts and found.setdefault(parts[0], path) != path:
+            raise UsageError(
+                f"Both {found[parts[0]]} and {path.name} could be the {parts[0]} part. Keep one."
+            )
     return found
 
 

@@ -1,6 +1,5 @@
 """MNIST and Fashion-MNIST. Their files have the same names, so only checksums tell them apart."""
 
-import warnings
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -9,6 +8,7 @@ from einops import rearrange
 from torch import Tensor
 
 from sg.data.base import Data
+from sg.data.checks import non_standard_name
 from sg.data.download import download
 from sg.data.files import Location, download_folder, file_md5, plain_or_gzipped, search_folders
 from sg.data.idx import read_idx
@@ -139,12 +139,7 @@ def _assemble(
     release: Release, folder: Path, arrays: tuple[Tensor, ...], md5s: tuple[str, ...], val_size: int
 ) -> Data:
     train, test = _samples(folder, *arrays[:2]), _samples(folder, *arrays[2:])
-    name = release.name
-    if md5s != release.unpacked_md5s:
-        name = f"Non-standard data in {release.name}'s format"
-        warnings.warn(
-            f"The files in {folder} are not {release.name}'s. Results are labelled '{name}'.", stacklevel=4
-        )
+    name = release.name if md5s == release.unpacked_md5s else non_standard_name(release.name, folder)
     return from_tensors(name, train, test=test, val_size=val_size, num_outputs=10)
 
 

@@ -1,0 +1,10 @@
+_target_: sg.data.from_datasets
+train: ???  # {_target_: my_module.MyDataset, ...}
+val: null
+test: null
+num_outputs: null  # classes or vocabulary size; found from the data for regression
+val_size: null  # a tenth of the training samples, at most 5,000; unused if the data has its own
+name: null
+collate_fn: null
+num_workers: 0
+timeout: 300  # seconds to wait for a worker's batch
