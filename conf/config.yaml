@@ -1,0 +1,49 @@
+defaults:
+  - _self_
+  - data: digits
+  - model: fcn
+  - method: dni
+  - predictor: auto
+  - injection: every
+  - optim: adam
+  - executor: auto
+  - logger: none
+  - override hydra/job_logging: none
+
+seed: 0
+device: auto  # cuda where there is one, else cpu
+out_dir: null  # a new folder under outputs/; name one to be able to resume
+
+injection:
+  tied: refuse  # what to do with a parameter that two stages share
+
+predictor_at: {}  # cut name -> a kind, or {kind: NAME, ...arguments}; other cuts use `predictor`
+
+schedule:
+  delay: 1  # a predictor learns from batch t - delay while its stage works on batch t
+
+train:
+  steps: 3000
+  batch_size: 256
+  precision: fp32
+  kernels: auto
+  log_every: 50
+  eval_every: 500  # 0: only at the end
+  diagnose_every: 0  # 0: never; each diagnosis is a full backward pass, with its memory
+  checkpoint_every: 500  # 0: only at the end and when interrupted
+  trace: false
+
+lr_schedule:
+  kind: step  # constant, step or cosine
+  horizon: null  # steps; train.steps of the run's first start
+  warmup: 0  # steps
+  drops: [0.6, 0.8]  # shares of the horizon, for `step`
+  factor: 0.1  # each drop of `step`, and where `cosine` ends
+
+loss: null  # cross-entropy for integer targets, else mean squared error
+metrics: {}  # name -> dotted path of metric(output, y)
+
+hydra:
+  output_subdir: null
+  sweep:
+    dir: ${out_dir}

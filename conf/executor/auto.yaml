@@ -1,0 +1,2 @@
+# The engine chooses for the device.
+{}

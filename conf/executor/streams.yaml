@@ -1,0 +1,3 @@
+_target_: sg.engine.executors.Streams
+graphs: true
+devices: null

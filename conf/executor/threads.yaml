@@ -1,0 +1,2 @@
+_target_: sg.engine.executors.Threads
+workers: null

@@ -1,0 +1,2 @@
+# Stages of about equal cost.
+stages: 2

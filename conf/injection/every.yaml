@@ -1,0 +1,2 @@
+# A cut after every n-th layer.
+every: 1

@@ -1,0 +1,2 @@
+# Cuts after the modules that these names or patterns match.
+after: null

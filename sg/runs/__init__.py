@@ -1,0 +1,20 @@
+"""Configured runs: `summary = run(compose(["+experiment=quickstart"]))`."""
+
+from typing import Any
+
+from sg.runs.config import Config, compose
+from sg.runs.folder import RunFolder
+from sg.runs.signals import Interrupted
+
+__all__ = ["Config", "Interrupted", "RunFolder", "compose", "run"]
+
+
+def run(config: Config, *, progress: bool = True) -> dict[str, Any]:
+    """Start, resume or extend the run, and return its summary. A finished run is left as it is.
+
+    Raises `UsageError` for a mistake in the settings, `StageError` when training fails, and
+    `Interrupted` once Ctrl-C or SIGTERM has saved the run.
+    """
+    from sg.runs.lifecycle import run_to_end  # imports torch, which a config error must not wait for
+
+    return run_to_end(config, progress)

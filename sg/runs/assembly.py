@@ -1,0 +1,122 @@
+"""Making a run's objects from its config."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import psutil
+import torch
+from torch import nn
+from torch.nn.modules.module import register_module_parameter_registration_hook
+
+from sg.data import Data
+from sg.data.base import Batch
+from sg.engine import Engine
+from sg.errors import UsageError, unknown
+from sg.injection import Balanced, Every
+from sg.randomness import seeded
+from sg.runs.config.components import build, build_factory, build_function, call
+from sg.runs.config.schema import Config, Injection
+from sg.runs.rates import rate_factor
+
+COPIES_OF_A_PARAMETER = 4  # itself, its gradient and Adam's two moments
+
+
+def resolve_device(name: str) -> str:
+    if name == "auto":
+        return "cuda" if torch.cuda.is_available() else "cpu"
+    kind, _, index = name.partition(":")
+    if name != "cpu" and not (kind == "cuda" and (name == kind or index.isdecimal())):
+        raise unknown("device", name, ["auto", "cpu", "cuda", "cuda:0"])
+    if kind == "cuda" and int(index or 0) >= torch.cuda.device_count():
+        raise UsageError(f"device={name} is not available: PyTorch sees {torch.cuda.device_count()} GPUs.")
+    return name
+
+
+def build_data(config: Config) -> Data:
+    with seeded("data"):
+        data = build("data", config.data)
+    if not isinstance(data, Data):
+        raise UsageError(f"data._target_ must return an sg.data.Data, not a {type(data).__name__}.")
+    return data
+
+
+def build_model(config: Config, data: Data) -> nn.Module:
+    with seeded(config.seed, "model"):
+        model = build("model", config.model, input_shape=data.input_shape, num_outputs=data.num_outputs)
+    if not isinstance(model, nn.Module):
+        raise UsageError(f"model._target_ must return a torch.nn.Module, not a {type(model).__name__}.")
+    return model
+
+
+def training_batches(config: Config, data: Data, start: int) -> Iterator[Batch]:
+    batch_size = config.train.batch_size
+    return data.train.training_batches(batch_size, seed=config.seed, start=start, device=config.device)
+
+
+def build_engine(config: Config, data: Data) -> Engine:
+    example = next(training_batches(config, data, 0))
+    optimizer = build_factory("optim", config.optim)
+    call("optim", optimizer, [nn.Parameter(torch.zeros(1, 1))])  # a bad setting is refused here, by name
+    with _parameters_within_memory(torch.device(config.device)):
+        return Engine(
+            build_model(config, data),
+            _cut_rule(config.injection),
+            example=example,
+            method=build("method", config.method, predictor=_predictors(config)),
+            loss=None if config.loss is None else build_function("loss", config.loss),
+            num_classes=None if data.task == "regression" else data.num_outputs,
+            optimizer=optimizer,
+            lr_schedule=partial(rate_factor, config.lr_schedule),
+            delay=config.schedule.delay,
+            executor=build("executor", config.executor) if config.executor else "auto",
+            device=config.device,
+            precision=config.train.precision,
+            kernels=config.train.kernels,
+            tied=config.injection.tied,
+            seed=config.seed,
+            trace=config.train.trace,
+        )
+
+
+def _cut_rule(injection: Injection) -> list[str] | Every | Balanced:
+    if injection.every is not None:
+        return Every(injection.every)
+    if injection.stages is not None:
+        return Balanced(injection.stages)
+    assert injection.after is not None
+    return injection.after
+
+
+def _predictors(config: Config) -> Any:
+    default = build_factory("predictor", config.predictor)
+    special = {cut: build_factory(f"predictor_at.{cut}", node) for cut, node in config.predictor_at.items()}
+    return {**special, "*": default} if special else default
+
+
+@contextmanager
+def _parameters_within_memory(device: torch.device) -> Iterator[None]:
+    """Count each parameter as it is made: before it is initialised, and so before it takes up memory."""
+    on_gpu = device.type == "cuda"
+    limit = torch.cuda.get_device_properties(device).total_memory if on_gpu else psutil.virtual_memory().total
+    refusal = f"The model and its predictors are too large to train in the {limit / 1e9:.1f} GB of {device}."
+    counted: set[int] = set()
+    needed = 0
+
+    def count(module: nn.Module, name: str, parameter: nn.Parameter) -> None:
+        nonlocal needed
+        if id(parameter) in counted or parameter.is_meta or nn.parameter.is_lazy(parameter):
+            return
+        counted.add(id(parameter))
+        needed += parameter.nbytes * COPIES_OF_A_PARAMETER
+        if needed > limit:
+            raise UsageError(f"{refusal} With gradients and moments they need over {needed / 1e9:.1f} GB.")
+
+    with register_module_parameter_registration_hook(count):
+        try:
+            yield
+        except RuntimeError as error:
+            if isinstance(error, torch.OutOfMemoryError) or "can't allocate memory" in str(error):
+                raise UsageError(refusal) from error
+            raise

@@ -1,0 +1,114 @@
+"""A run's folder, for the run that writes it and for whatever reads it. Needs no torch."""
+
+import json
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import datetime
+from itertools import count
+from pathlib import Path
+from typing import Any, Self
+
+from filelock import FileLock, Timeout
+from omegaconf import OmegaConf
+
+from sg.errors import UsageError
+from sg.runs.storage import FORMAT, require_format, to_json, write_atomically
+
+Row = dict[str, Any]
+PLOT = "curves.png"
+_RECORD, _CONFIG, _METRICS, _SUMMARY = "run.json", "config.yaml", "metrics.jsonl", "summary.json"
+_OUTPUTS = (_CONFIG, _METRICS, _SUMMARY, PLOT, "checkpoints", "trace.json", "timeline.png")
+
+
+def new_folder(parent: str | Path) -> Path:
+    """A folder named for the time, which no other process has been given."""
+    stamp = datetime.now().strftime("%Y-%m-%d_%H-%M-%S")
+    for attempt in count(1):
+        path = Path(parent, stamp if attempt == 1 else f"{stamp}_{attempt}")
+        try:
+            path.mkdir(parents=True)
+        except FileExistsError:
+            continue
+        break
+    return path
+
+
+class RunFolder:
+    def __init__(self, path: str | Path) -> None:
+        self.path = Path(path).expanduser()
+
+    def record(self) -> dict[str, Any] | None:
+        """The run's id, its config with every automatic choice filled in, and its data's fingerprint."""
+        return self._read(_RECORD)
+
+    def summary(self) -> dict[str, Any] | None:
+        return self._read(_SUMMARY)
+
+    def metrics(self) -> list[Row]:
+        path = self.path / _METRICS
+        # What follows the last newline is a row that was still being written.
+        lines = path.read_bytes().split(b"\n")[:-1] if path.exists() else []
+        return [_parse(line, path) for line in lines if line.strip()]
+
+    @contextmanager
+    def claimed(self) -> Iterator[Self]:
+        """Be the only writer. The system releases the lock when the process ends, however it ends."""
+        if self.path.is_file():
+            raise UsageError(f"out_dir must be a folder, and {self.path} is a file.")
+        self.path.mkdir(parents=True, exist_ok=True)
+        try:
+            lock = FileLock(self.path / ".lock").acquire(blocking=False)
+        except Timeout:
+            raise UsageError(f"Another process is running in {self.path}. Wait, or change out_dir.") from None
+        with lock:
+            others = [name for name in _OUTPUTS if (self.path / name).exists()]
+            if others and not (self.path / _RECORD).exists():
+                raise UsageError(
+                    f"{self.path} is no run's folder, and a run would overwrite its {', '.join(others)}. "
+                    "Choose another out_dir."
+                )
+            yield self
+
+    def write_record(self, record: dict[str, Any]) -> None:
+        write_atomically(self.path / _RECORD, to_json({"format": FORMAT, **record}, indent=2))
+        write_atomically(self.path / _CONFIG, OmegaConf.to_yaml(record["config"]).encode())
+
+    def write_summary(self, summary: dict[str, Any]) -> None:
+        write_atomically(self.path / _SUMMARY, to_json({"format": FORMAT, **summary}, indent=2))
+
+    def archive_summary(self, steps: int) -> None:
+        """Keep the result of a finished run that is about to be extended."""
+        (self.path / _SUMMARY).replace(self.path / f"summary-{steps}.json")
+
+    def has_archived_summary(self, steps: int) -> bool:
+        return (self.path / f"summary-{steps}.json").exists()
+
+    def append_metrics(self, row: Row) -> None:
+        with (self.path / _METRICS).open("ab") as file:
+            file.write(to_json(row))
+
+    def sync_metrics(self) -> None:
+        """A checkpoint must not reach the disk before the rows that precede it."""
+        with (self.path / _METRICS).open("ab") as file:
+            os.fsync(file.fileno())
+
+    def drop_metrics_from(self, step: int) -> None:
+        """Remove the rows that a run resumed at `step` will write again."""
+        kept = [to_json(row) for row in self.metrics() if row["step"] < step]
+        write_atomically(self.path / _METRICS, b"".join(kept))
+
+    def _read(self, name: str) -> dict[str, Any] | None:
+        path = self.path / name
+        if not path.exists():
+            return None
+        stored = _parse(path.read_bytes(), path)
+        require_format(stored, path)
+        return stored
+
+
+def _parse(content: bytes, path: Path) -> dict[str, Any]:
+    try:
+        return dict(json.loads(content))
+    except (ValueError, TypeError) as error:
+        raise UsageError(f"{path} is damaged ({error}). Repair it, or choose another out_dir.") from error

@@ -1,0 +1,142 @@
+"""A run from its config to its summary: claim the folder, start or resume, train, test, report."""
+
+import hashlib
+import logging
+import uuid
+from contextlib import ExitStack, closing, suppress
+from dataclasses import asdict, replace
+from importlib.metadata import version
+from typing import Any
+
+import torch
+
+from sg.runs.assembly import build_data, build_engine, resolve_device
+from sg.runs.config import Config
+from sg.runs.config.components import build
+from sg.runs.folder import PLOT, RunFolder, new_folder
+from sg.runs.loggers import Logger
+from sg.runs.loop import Loop
+from sg.runs.plots import plot_curves
+from sg.runs.resume import continuing, require_same_data, with_choices
+from sg.runs.signals import Interrupted, StopRequest
+
+log = logging.getLogger(__name__)
+Summary = dict[str, Any]
+
+
+def run_to_end(config: Config, show_progress: bool) -> Summary:
+    config = replace(config, device=resolve_device(config.device))
+    with ExitStack() as stack:
+        folder, record, earlier = None, None, None
+        if config.out_dir is not None:
+            folder = stack.enter_context(RunFolder(config.out_dir).claimed())
+            record, earlier = folder.record(), folder.summary()
+            if record:
+                config = continuing(config, record, folder.path)
+        data = build_data(config)
+        if folder and record:
+            require_same_data(data.fingerprint, record, folder.path)
+        finished_at = earlier["steps"] if earlier and earlier["status"] == "finished" else None
+        if earlier and finished_at == config.train.steps:
+            log.info("%s is already finished. A larger train.steps extends it.", config.out_dir)
+            return earlier
+
+        # Nothing is written until the settings have proved usable, so that a mistake does not tie up out_dir.
+        config = with_choices(config, kernels="auto", horizon=config.train.steps)
+        logger: Logger = build("logger", config.logger)
+        engine = stack.enter_context(closing(build_engine(config, data)))
+        folder = folder or stack.enter_context(RunFolder(new_folder("outputs")).claimed())
+        config = with_choices(config, kernels=engine.kernels, horizon=config.train.steps)
+        config = replace(config, out_dir=str(folder.path))
+        stop = stack.enter_context(StopRequest())
+        loop = Loop(config, data, engine, folder, stop)
+        _announce(loop, record)
+
+        if finished_at:
+            folder.archive_summary(finished_at)
+        run_id = record["id"] if record else uuid.uuid4().hex[:12]
+        folder.write_record(
+            {
+                "id": run_id,
+                "data_fingerprint": data.fingerprint,
+                "versions": {"sg": version("sg"), "torch": str(torch.__version__)},
+                "config": asdict(config),
+            }
+        )
+        logger.start(folder, run_id, asdict(config))
+        summary = _train_and_report(loop, logger, show_progress)
+        if summary["status"] == "interrupted":
+            raise Interrupted(
+                stop.signal_number,
+                f"Stopped and saved at step {engine.step}. "
+                f"The same command with out_dir={folder.path} continues the run.",
+            )
+        return summary
+
+
+def _announce(loop: Loop, record: dict[str, Any] | None) -> None:
+    config, engine = loop.config, loop.engine
+    log.info(
+        "%s %s: %s on %s, %s executor, cuts after %s.",
+        f"Resuming from step {engine.step} in" if record else "Training in",
+        *(config.out_dir, loop.data.name, config.device, engine.executor.name),
+        ", ".join(engine.cuts) or "nothing",
+    )
+    if record and config.train.steps > record["config"]["train"]["steps"]:
+        log.info(
+            "Extending to %d steps. The learning-rate schedule keeps its horizon of %d steps.",
+            *(config.train.steps, config.lr_schedule.horizon),
+        )
+
+
+def _train_and_report(loop: Loop, logger: Logger, show_progress: bool) -> Summary:
+    folder = loop.folder
+    summary: Summary = {"status": "running", "steps": loop.saved_step, "out_dir": str(folder.path)}
+    try:
+        folder.write_summary(summary)
+        loop.train(logger, show_progress)
+        scores = {} if loop.stop() else loop.evaluate(loop.engine, loop.data.test, loop.stop)
+        ending = {"status": "interrupted"} if loop.stop() else _results(loop, scores)
+        folder.write_summary(summary | {"steps": loop.saved_step} | ending)
+        summary = folder.summary() or {}
+        return summary
+    except BaseException as error:
+        status = "interrupted" if isinstance(error, KeyboardInterrupt) else "failed"
+        summary |= {"status": status, "steps": loop.saved_step, "error": f"{type(error).__name__}: {error}"}
+        with suppress(OSError):  # the disk may be the very trouble
+            folder.write_summary(summary)
+        raise
+    finally:
+        logger.finish(summary)
+
+
+def _results(loop: Loop, test_scores: dict[str, float]) -> Summary:
+    """Draws the pictures too, so that a run marked as finished has them."""
+    config, engine, folder = loop.config, loop.engine, loop.folder
+    rows, seconds = folder.metrics(), loop.progress.train_seconds
+    plot_curves(rows, folder.path / PLOT)
+    results = {
+        "status": "finished",
+        **{f"test_{name}": score for name, score in test_scores.items()},
+        **{name: value for name, value in rows[-1].items() if name.startswith("val_")},
+        "train_loss": rows[-1]["loss"],
+        "train_seconds": seconds,
+        "wall_seconds": rows[-1]["wall_seconds"],
+        "samples_per_second": engine.step * config.train.batch_size / seconds,
+        "weights_sha256": weights_sha256(engine.model),
+        "task": loop.data.task,
+        "engine": engine.describe(),
+    }
+    if config.train.trace and engine.step > loop.first_step:
+        results["timeline"] = engine.timeline.save(folder.path)
+    return results
+
+
+def weights_sha256(model: torch.nn.Module) -> str:
+    """Of the names and bytes of the model's parameters and buffers."""
+    digest = hashlib.sha256()
+    for name, value in sorted(model.state_dict().items()):
+        if isinstance(value, torch.Tensor):
+            digest.update(name.encode())
+            digest.update(value.cpu().contiguous().reshape(-1).view(torch.uint8).numpy().data)
+    return digest.hexdigest()
