@@ -16,14 +16,22 @@ def derive_seed(*key: object) -> int:
     return int.from_bytes(hashlib.blake2b(repr(key).encode(), digest_size=8).digest()) >> 1
 
 
+def _default_generators(device: torch.device | None) -> list[torch.Generator]:
+    if device is None or device.type != "cuda":
+        return [torch.default_generator]
+    torch.cuda.init()
+    index = torch.cuda.current_device() if device.index is None else device.index
+    return [torch.default_generator, torch.cuda.default_generators[index]]
+
+
+def generator_states(device: torch.device | None = None) -> list[torch.Tensor]:
+    return [generator.get_state() for generator in _default_generators(device)]
+
+
 @contextmanager
 def seeded(*key: object, device: torch.device | None = None) -> Iterator[None]:
     """Seed the default generators (the CPU's, and `device`'s) from `key`, and put them back afterwards."""
-    generators = [torch.default_generator]
-    if device is not None and device.type == "cuda":
-        torch.cuda.init()
-        index = torch.cuda.current_device() if device.index is None else device.index
-        generators.append(torch.cuda.default_generators[index])
+    generators = _default_generators(device)
     with GENERATOR_LOCK:
         states = [generator.get_state() for generator in generators]
         for generator in generators:

@@ -1,0 +1,2 @@
+_target_: sg.predictors.auto
+_partial_: true

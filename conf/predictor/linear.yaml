@@ -1,0 +1,4 @@
+_target_: sg.predictors.Linear
+_partial_: true
+conditioned: true
+normalize: true

@@ -1,0 +1,8 @@
+"""Cutting a model, and injecting gradients at the cuts."""
+
+from sg.injection.decoupled import Decoupled, decouple
+from sg.injection.injector import GradientInjector
+from sg.injection.placement import Balanced, Every
+from sg.injection.survey import Candidate, survey
+
+__all__ = ["Balanced", "Candidate", "Decoupled", "Every", "GradientInjector", "decouple", "survey"]

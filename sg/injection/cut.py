@@ -1,0 +1,109 @@
+"""One cut in the user's own loop: an injector whose gradients come from a predictor."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from sg.errors import UsageError
+from sg.injection.injector import GradientInjector, Gradients
+from sg.injection.loss_scale import Reading
+from sg.predictors.cut_predictor import CutPredictor, mixed
+from sg.trees import tensors_in
+
+
+@dataclass
+class Terms:
+    """What the cuts of one forward pass share. The backward pass fills in `scale` before they fire."""
+
+    labels: Any
+    backprop_mix: float
+    scale: Reading = field(default_factory=Reading)
+
+
+@dataclass
+class Pass:
+    """One forward pass through the whole model, while it lasts."""
+
+    terms: Terms
+    inputs: list[Tensor]
+    nodes: dict[Any, str] = field(default_factory=dict)
+    activations: dict[str, list[Tensor]] = field(default_factory=dict)
+
+
+class Cut(nn.Module):
+    def __init__(self, name: str, positions: Sequence[int], predictor: CutPredictor) -> None:
+        super().__init__()
+        self.name = name
+        self.positions = tuple(positions)
+        self.injector = GradientInjector(name)
+        self.predictor = predictor
+        self.last_error: Tensor | None = None
+
+    def forward(self, value: Any, current: Pass) -> Any:
+        if self.name in current.activations:
+            raise UsageError(f"The module before cut '{self.name}' ran twice in one forward pass.")
+        tensors = tensors_in(value)
+        carrying = {position for position, tensor in enumerate(tensors) if tensor.requires_grad}
+        if not carrying <= set(self.positions) or len(tensors) <= self.positions[-1]:
+            raise UsageError(
+                f"Other tensors cross cut '{self.name}' than did for the example. Give decouple() an example "
+                "with the arguments that training uses."
+            )
+        activations = [tensors[position] for position in self.positions]
+        current.activations[self.name] = activations
+        if not torch.is_grad_enabled():
+            return value
+        self.predictor.aligned(activations, current.terms.labels)
+        self.injector.training = True
+        injected = self.injector(value, _SyntheticSource(self, activations, current.terms))
+        current.nodes[tensors_in(injected)[self.positions[0]].grad_fn] = self.name
+        return injected
+
+
+class _SyntheticSource:
+    """Runs the predictor in the backward pass, once, for both the gradient and the predictor's own lesson.
+
+    The predictor's parameters are inputs of the injector's node. Their gradients therefore arrive like any
+    others, which `zero_grad`, accumulation, `autograd.grad` and DistributedDataParallel all rely on.
+    """
+
+    def __init__(self, cut: Cut, activations: Sequence[Tensor], terms: Terms) -> None:
+        self.cut = cut
+        self.terms = terms
+        self.positions: Sequence[int] = cut.positions
+        self.parameters: Sequence[Tensor] = [
+            each for each in cut.predictor.parameters() if each.requires_grad
+        ]
+        self.activations = [activation.detach() for activation in activations]
+        self.versions = [activation._version for activation in self.activations]
+        self.device = activations[0].device.type
+        self.bf16 = torch.is_autocast_enabled(self.device)
+        self.bf16 = self.bf16 and torch.get_autocast_dtype(self.device) == torch.bfloat16
+
+    def __call__(self, arriving: Gradients, learn: bool) -> tuple[Gradients, Gradients]:
+        learned: Gradients = (None,) * len(self.parameters)
+        if all(gradient is None for gradient in arriving):
+            return arriving, learned
+        if [activation._version for activation in self.activations] != self.versions:
+            raise UsageError(
+                f"The activation at cut '{self.cut.name}' was overwritten before the backward pass."
+            )
+        predictor, scale = self.cut.predictor, self.terms.scale.value
+        weight = scale / predictor.terms(self.activations)
+        with torch.set_grad_enabled(learn):
+            with torch.autocast(self.device, torch.bfloat16, enabled=self.bf16, cache_enabled=False):
+                prediction = predictor(self.activations, self.terms.labels)
+            error = predictor.error(prediction, arriving, weight)
+            if learn:
+                # Scaled like the user's loss, so that accumulation and a GradScaler treat both alike.
+                loss = predictor.with_label_loss(error, prediction) * scale
+                learned = torch.autograd.grad(loss, self.parameters, allow_unused=True)
+        self.cut.last_error = error.detach()
+        gradients = tuple(
+            None if gradient is None else mixed(guess.detach() * weight, gradient, self.terms.backprop_mix)
+            for gradient, guess in zip(arriving, prediction.gradients, strict=True)
+        )
+        return gradients, learned

@@ -1,0 +1,79 @@
+"""Checks that cuts really separate a model, and deals with the parameters that are tied across them."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from torch import nn
+
+from sg.errors import LeakError, UsageError, unknown
+from sg.injection.crossings import Crossing, ancestors, crossings
+from sg.injection.placement import After, resolve_names
+from sg.injection.probe import Trial, run_trial
+from sg.injection.survey import survey
+
+TIED_CHOICES = ("refuse", "freeze", "untie")
+DECOUPLED_MARK = "_sg_decoupled"
+
+
+def find_cuts(model: nn.Module, after: After, example: Any, tied: str) -> tuple[Trial, list[nn.Parameter]]:
+    """A trial with clean cuts, whose `nodes` name them in forward order, and the parameters frozen for it."""
+    if tied not in TIED_CHOICES:
+        raise unknown("choice for tied parameters", tied, TIED_CHOICES)
+    if any(hasattr(module, DECOUPLED_MARK) for module in model.modules()):
+        raise UsageError("This model is already decoupled. Call remove() on that network first.")
+    names = resolve_names(model, after, example)
+    trial = run_trial(model, example, names)
+    _check_each_runs_once(trial, names)
+    found = crossings(model, trial.output, {node: name for name, node in trial.nodes.items()})
+    skips = [crossing for crossing in found if crossing.parameter is None]
+    if skips:
+        clean = [candidate.name for candidate in survey(model, example) if not candidate.skipped]
+        shallowest = sorted(clean, key=lambda name: name.count("."))[:24]
+        choices = ", ".join(name for name in clean if name in shallowest) or "none"
+        raise LeakError(f"{describe(skips)} Cuts that no path skips: {choices}.")
+    ties = [each for each in found if each.parameter and model.get_parameter(each.parameter).requires_grad]
+    if ties and tied == "refuse":
+        raise LeakError(
+            f"{describe(ties)} Pass tied='freeze' to keep it fixed, or tied='untie' to train a copy on each side."
+        )
+    parameters = list({model.get_parameter(str(each.parameter)): None for each in ties})
+    if ties and tied == "untie":
+        for parameter in parameters:
+            _untie(model, parameter)
+        return find_cuts(model, names, example, "refuse")
+    for parameter in parameters:
+        parameter.requires_grad_(False)
+    return trial, parameters
+
+
+def describe(found: Sequence[Crossing]) -> str:
+    ways = "; ".join(f"cut '{each.cut}' by {each.description}" for each in found[:5])
+    return f"True gradients would cross {ways}."
+
+
+def _check_each_runs_once(trial: Trial, names: Sequence[str]) -> None:
+    used = set(ancestors(trial.output.grad_fn)) if trial.output.grad_fn else set()
+    for name in names:
+        if name not in trial.calls:
+            raise UsageError(
+                f"Cannot cut after '{name}': the model never calls it. For a list of blocks, use '{name}.*'."
+            )
+        if trial.calls[name] > 1:
+            raise UsageError(f"Cannot cut after '{name}': it runs {trial.calls[name]} times in a pass.")
+        if trial.nodes.get(name) not in used:
+            raise UsageError(f"Cannot cut after '{name}': no gradient flows through it to any parameter.")
+
+
+def _untie(model: nn.Module, parameter: nn.Parameter) -> None:
+    places = [
+        (module, name)
+        for module in model.modules()
+        for name, each in module.named_parameters(recurse=False, remove_duplicate=False)
+        if each is parameter
+    ]
+    for module, name in places[1:]:
+        setattr(module, name, nn.Parameter(parameter.detach().clone()))
+    # Otherwise Transformers would tie them again on loading, and drop one of the trained copies.
+    config = getattr(model, "config", None)
+    if len(places) > 1 and config is not None and hasattr(config, "tie_word_embeddings"):
+        config.tie_word_embeddings = False

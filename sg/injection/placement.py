@@ -1,0 +1,106 @@
+"""Turns names, patterns and rules into the modules after which a model is cut."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from typing import Any
+
+from torch import nn
+
+from sg.errors import UsageError, unknown
+from sg.injection.survey import Candidate, survey
+
+
+@dataclass(frozen=True)
+class Every:
+    """Cut after every `n`th layer. Activations and norms count with the layer before them."""
+
+    n: int = 1
+
+    def names(self, model: nn.Module, example: Any) -> list[str]:
+        if self.n < 1:
+            raise UsageError(f"Cannot cut after every {self.n} layers: the least is 1.")
+        layers = [candidate.name for candidate in _layer_ends(model, example)]
+        if self.n > len(layers) > 0:
+            raise UsageError(f"Cannot cut after every {self.n} layers: the most here is {len(layers)}.")
+        return layers[self.n - 1 :: self.n]
+
+
+@dataclass(frozen=True)
+class Balanced:
+    """Cut between layers into `k` stages, so that the costliest stage is as cheap as can be."""
+
+    k: int
+
+    def names(self, model: nn.Module, example: Any) -> list[str]:
+        layers = _layer_ends(model, example)
+        if not 1 <= self.k <= len(layers) + 1:
+            raise UsageError(f"Cannot make {self.k} stages: this model allows 1 to {len(layers) + 1}.")
+        edges = [0.0, *(layer.cost_share for layer in layers), 1.0]
+        # best[end]: the largest cost, the sum of squared costs and the cuts of the best split up to `end`.
+        best: dict[int, tuple[float, float, list[int]]] = {0: (0.0, 0.0, [])}
+        for stage in range(1, self.k + 1):
+            best = {
+                end: min(
+                    (max(worst, cost), squares + cost**2, [*cuts, end])
+                    for start, (worst, squares, cuts) in best.items()
+                    if start < end
+                    for cost in [edges[end] - edges[start]]
+                )
+                for end in range(stage, len(edges))
+            }
+        return [layers[end - 1].name for end in best[len(edges) - 1][2][:-1]]
+
+
+After = str | Sequence[str | int] | Every | Balanced
+
+
+def resolve_names(model: nn.Module, after: After, example: Any) -> list[str]:
+    """The module names that `after` stands for. In a pattern, `*` stays within one dotted part."""
+    if isinstance(after, Every | Balanced):
+        return after.names(model, example)
+    wanted = [after] if isinstance(after, str) else [str(name) for name in after]
+    modules = [name for name, _ in model.named_modules(remove_duplicate=False) if name]
+    possible: list[str] = []
+    names = []
+    for pattern in wanted:
+        if pattern in modules:
+            names.append(pattern)
+            continue
+        if set(pattern) & set("*?["):
+            possible = possible or [candidate.name for candidate in survey(model, example)]
+        matches = [name for name in possible if _matches(name, pattern)]
+        if not matches:
+            raise unknown("cut", pattern, modules)
+        names += matches
+    return list(dict.fromkeys(names))
+
+
+def _matches(name: str, pattern: str) -> bool:
+    parts, wanted = name.split("."), pattern.split(".")
+    return len(parts) == len(wanted) and all(map(fnmatchcase, parts, wanted))
+
+
+def _layer_ends(model: nn.Module, example: Any) -> list[Candidate]:
+    """The clean cuts between the children of a Sequential, or else between the blocks in a model's lists."""
+    children = [name for name, _ in model.named_children()]
+    units = children if isinstance(model, nn.Sequential) else list(_listed_blocks(model, "")) or children
+    candidates = {each.name: each for each in survey(model, example) if not each.skipped}
+    layers: list[list[str]] = []
+    for name in units:
+        if any(parameter.ndim > 1 for parameter in model.get_submodule(name).parameters()):
+            layers.append([name])
+        elif layers:
+            layers[-1].append(name)
+    if isinstance(model, nn.Sequential):
+        layers = layers[:-1]
+    ends = {next((name for name in reversed(layer) if name in candidates), None) for layer in layers}
+    return [candidate for name, candidate in candidates.items() if name in ends]
+
+
+def _listed_blocks(module: nn.Module, prefix: str) -> Iterator[str]:
+    for name, child in module.named_children():
+        if isinstance(module, nn.Sequential | nn.ModuleList):
+            yield prefix + name
+        else:
+            yield from _listed_blocks(child, f"{prefix}{name}.")

@@ -1,0 +1,62 @@
+"""Lists the places where a model could be cut."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils.flop_counter import FlopCounterMode
+
+from sg.injection.crossings import ancestors, crossings
+from sg.injection.probe import fresh_copy, run_trial, untouched, watching
+from sg.trees import call_with, tensors_in
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """A module that runs once and after which weights remain to be trained."""
+
+    name: str
+    shapes: list[tuple[int, ...]]
+    cost_share: float
+    """The share of the forward pass's floating-point operations up to this cut."""
+    crossings: list[str]
+    skipped: bool
+    """Whether a skip path is among the crossings; tied parameters alone can be frozen or untied."""
+
+
+def survey(model: nn.Module, example: Any) -> list[Candidate]:
+    """Every possible cut of `model` in forward order, with its shapes, its cost and what crosses it."""
+    modules = {name: module for name, module in model.named_modules() if name}
+    trial = run_trial(model, example, modules)
+    if trial.output.grad_fn is None:
+        return []
+    shares = _cost_shares(model, example, modules)
+    used = set(ancestors(trial.output.grad_fn))
+    weights = {id(parameter) for parameter in model.parameters()}
+    candidates = []
+    for name, node in trial.nodes.items():
+        later = ancestors(trial.output.grad_fn, stop=[node]) if node is not trial.output.grad_fn else ()
+        if trial.calls[name] > 1 or node not in used:
+            continue
+        if any(id(getattr(each, "variable", None)) in weights for each in later):
+            found = crossings(model, trial.output, {node: name})
+            shapes = [tuple(each.shape) for each in tensors_in(trial.values[name]) if each.requires_grad]
+            descriptions = [crossing.description for crossing in found]
+            skipped = any(crossing.parameter is None for crossing in found)
+            candidates.append(Candidate(name, shapes, shares[name], descriptions, skipped))
+    return candidates
+
+
+def _cost_shares(model: nn.Module, example: Any, modules: dict[str, nn.Module]) -> dict[str, float]:
+    counter = FlopCounterMode(display=False)
+    spent: dict[str, int] = {}
+
+    def watch(name: str, output: Any) -> None:
+        spent[name] = counter.get_total_flops()
+
+    # With gradients on, so that no module takes a fused path that skips its children.
+    with untouched(model, training=False), torch.enable_grad(), watching(modules, watch), counter:
+        call_with(model, fresh_copy(example))
+    total = max(counter.get_total_flops(), 1)
+    return {name: spent.get(name, 0) / total for name in modules}

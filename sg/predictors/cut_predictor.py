@@ -1,0 +1,116 @@
+"""The predictors of one cut, and the units they work in. The engine and `decouple` share this."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from sg.errors import UsageError
+from sg.predictors.choice import Factory, refuse_oversized
+from sg.predictors.site import Site
+from sg.randomness import seeded
+
+
+class Prediction(NamedTuple):
+    """For each tensor at the cut: the gradient of each sample's own loss, and a critic's value of that loss."""
+
+    gradients: list[Tensor]
+    losses: list[Tensor | None]
+
+
+class CutPredictor(nn.Module):
+    """One predictor for each tensor that carries a gradient over a cut.
+
+    A predictor is any module called as `predictor(activation, labels)`. It returns the gradient of each
+    sample's own loss, so what it learns depends on neither the batch size nor the loss's scale.
+    """
+
+    def __init__(self, sites: Sequence[Site], factory: Factory, seed: int) -> None:
+        super().__init__()
+        self.sites = list(sites)
+        with seeded(seed, "predictor", sites[0].cut):
+            for site in sites:
+                refuse_oversized(factory, site)
+            self.members = nn.ModuleList(factory(site) for site in sites)
+
+    def aligned(self, activations: Sequence[Tensor], labels: Any) -> list[Tensor | None]:
+        """The labels for each predictor, or None for one that takes none."""
+        return [
+            site.aligned(labels, activation) if getattr(member, "conditioned", site.labelled) else None
+            for site, member, activation in zip(self.sites, self.members, activations, strict=True)
+        ]
+
+    def forward(self, activations: Sequence[Tensor], labels: Any) -> Prediction:
+        """Pass detached activations, so that the predictor's loss cannot reach the model."""
+        prediction = Prediction([], [])
+        dtype = next((parameter.dtype for parameter in self.parameters()), None)
+        inputs = [activation.to(dtype or activation.dtype) for activation in activations]
+        for member, activation, aligned in zip(
+            self.members, inputs, self.aligned(inputs, labels), strict=True
+        ):
+            output = member(activation, aligned)
+            gradient, loss = output if isinstance(output, tuple) else (output, None)
+            if not isinstance(gradient, Tensor) or gradient.shape != activation.shape:
+                found = tuple(gradient.shape) if isinstance(gradient, Tensor) else type(gradient).__name__
+                raise UsageError(
+                    f"The predictor at cut '{self.sites[0].cut}' returned {found} for an activation of shape "
+                    f"{tuple(activation.shape)}."
+                )
+            prediction.gradients.append(gradient.to(torch.promote_types(activation.dtype, torch.float32)))
+            prediction.losses.append(loss)
+        return prediction
+
+    def terms(self, activations: Sequence[Tensor]) -> int:
+        """How many terms the batch's mean loss has: samples, or tokens where each has a label."""
+        return max(
+            activation.shape[: 2 if site.per_token else 1].numel()
+            for site, activation in zip(self.sites, activations, strict=True)
+        )
+
+    def error(
+        self, prediction: Prediction, targets: Sequence[Tensor | None], weight: Tensor | float
+    ) -> Tensor:
+        """The mean squared distance from each sample's target, given one sample's `weight` in the loss."""
+        errors = [
+            F.mse_loss(gradient, target.to(gradient.dtype) / weight, reduction="sum")
+            for gradient, target in zip(prediction.gradients, targets, strict=True)
+            if target is not None
+        ]
+        return sum(errors[1:], errors[0]) / self.terms(prediction.gradients)
+
+    def with_label_loss(self, loss: Tensor, prediction: Prediction) -> Tensor:
+        for member, losses in zip(self.members, prediction.losses, strict=True):
+            weight = getattr(member, "label_weight", 0.0)
+            if weight and losses is not None:
+                loss = torch.add(loss, losses.mean(), alpha=weight)
+        return loss
+
+
+def mixed(synthetic: Tensor, arriving: Tensor, backprop_mix: float) -> Tensor:
+    """BP(λ). The ends are exact, so that a NaN on the unused side stays out."""
+    if backprop_mix in (0, 1):
+        return arriving if backprop_mix else synthetic
+    return torch.lerp(synthetic.to(arriving.dtype), arriving, backprop_mix)
+
+
+def checked_mix(backprop_mix: float) -> float:
+    if not 0 <= backprop_mix <= 1:
+        raise UsageError(f"backprop_mix must lie between 0 and 1, not {backprop_mix}.")
+    return backprop_mix
+
+
+def agreement(cut: str, synthetic: Sequence[Tensor], true: Sequence[Tensor | None]) -> dict[str, float]:
+    """How well a synthetic gradient matches the true one. Signs are compared where the true one has any."""
+    pairs = [(ours, theirs) for ours, theirs in zip(synthetic, true, strict=True) if theirs is not None]
+    ours, theirs = (
+        torch.cat([each.detach().double().flatten() for each in side]) for side in zip(*pairs, strict=True)
+    )
+    tiny = torch.finfo(torch.float64).tiny
+    measures = {
+        "cosine": ours @ theirs / (ours.norm() * theirs.norm()).clamp_min(tiny),
+        "norm_ratio": ours.norm() / theirs.norm() if theirs.any() else ours.new_zeros(()),
+        "sign_agreement": (ours * theirs > 0).sum() / theirs.count_nonzero().clamp_min(1),
+    }
+    return {f"cut/{cut}/{name}": value.item() for name, value in measures.items()}

@@ -1,0 +1,76 @@
+"""Tensors inside tuples, lists, dicts, dataclasses and Hugging Face outputs."""
+
+import copy
+import dataclasses
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, Self
+
+from torch import Tensor
+
+
+def map_tensors(function: Callable[[Tensor], Any], value: Any) -> Any:
+    """A copy of `value`, with its types kept, in which `function` has replaced every tensor."""
+    if isinstance(value, Tensor):
+        return function(value)
+    if isinstance(value, tuple | list):
+        items = [map_tensors(function, item) for item in value]
+        return value._make(items) if hasattr(value, "_make") else type(value)(items)
+    if isinstance(value, Mapping):
+        mapping: Any = copy.copy(value)
+        for key, item in value.items():
+            mapping[key] = map_tensors(function, item)
+        return mapping
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        record = copy.copy(value)
+        for field in dataclasses.fields(value):
+            object.__setattr__(record, field.name, map_tensors(function, getattr(value, field.name)))
+        return record
+    return value
+
+
+def tensors_in(value: Any) -> list[Tensor]:
+    if isinstance(value, Tensor):
+        return [value]
+    found: list[Tensor] = []
+
+    def collect(tensor: Tensor) -> Tensor:
+        found.append(tensor)
+        return tensor
+
+    map_tensors(collect, value)
+    return found
+
+
+def detached(value: Any) -> Any:
+    return map_tensors(Tensor.detach, value)
+
+
+def call_with(model: Callable[..., Any], inputs: Any) -> Any:
+    """Call a model on a batch's inputs: a tuple is its positional arguments, and a dict its keywords."""
+    if isinstance(inputs, Mapping):
+        return model(**inputs)
+    return model(*inputs) if isinstance(inputs, tuple | list) else model(inputs)
+
+
+class TensorSlots:
+    """Some of the tensors in a nested value, and the way to put others in their places."""
+
+    def __init__(self, value: Any, positions: Iterable[int]) -> None:
+        self.value = value
+        self.positions = tuple(positions)
+        every = tensors_in(value)
+        self.tensors = [every[position] for position in self.positions]
+
+    @classmethod
+    def differentiable(cls, value: Any) -> Self:
+        """The tensors that require a gradient or, if none does, all the floating-point ones."""
+        every = list(enumerate(tensors_in(value)))
+        positions = [position for position, tensor in every if tensor.requires_grad]
+        return cls(value, positions or [position for position, tensor in every if tensor.is_floating_point()])
+
+    def fill(self, replacements: Iterable[Tensor]) -> Any:
+        if isinstance(self.value, Tensor):
+            return next(iter(replacements), self.value)
+        chosen = dict(zip(self.positions, replacements, strict=True))
+        every = iter([chosen.get(position, tensor) for position, tensor in enumerate(tensors_in(self.value))])
+        return map_tensors(lambda _: next(every), self.value)
