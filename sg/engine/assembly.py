@@ -1,0 +1,104 @@
+"""Makes stages from the pieces of a model, by running them once on an example."""
+
+import math
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.flop_counter import FlopCounterMode
+
+from sg.engine.part import Part, Settings
+from sg.engine.stage import Stage
+from sg.errors import LeakError, UsageError
+from sg.injection.crossings import ancestors
+from sg.injection.loss_scale import LossScale
+from sg.injection.probe import fresh_copy, trainable, untouched
+from sg.injection.sites import describe_sites
+from sg.losses import Loss, default_loss, labelled_share, main_output
+from sg.trees import map_tensors, tensors_in
+
+if TYPE_CHECKING:
+    from sg.methods.base import Worker
+
+
+def assemble(
+    model: nn.Module,
+    pieces: Sequence[nn.Module],
+    cuts: Sequence[str],
+    example: tuple[Any, Any],
+    loss: Loss,
+    num_classes: int | None,
+    settings: Settings,
+    device: torch.device,
+) -> list[Stage]:
+    _refuse_sharing(model, pieces)
+    stages = [
+        Stage(index, cut, Part(str(index), piece, device, settings), loss)
+        for index, (piece, cut) in enumerate(zip(pieces, [*cuts, None], strict=True))
+    ]
+    value, labels = fresh_copy(example)
+    crossing = []
+    with untouched(model, training=True), trainable(model.parameters()):
+        for stage in stages:
+            # Each copy has a node of its own, which shows whether any gradient comes back to it.
+            value = map_tensors(Tensor.clone, value)
+            versions = [(tensor, tensor._version, tensor.grad_fn) for tensor in tensors_in(value)]
+            output = stage.run_module(value)
+            stage.overwrites_input = any(tensor._version != version for tensor, version, _ in versions)
+            addresses = {tensor.untyped_storage().data_ptr() for tensor in tensors_in(output)}
+            stage.outputs_weights = bool(addresses & stage.part.storages)
+            crossing.append((tensors_in(output), [node for _, _, node in versions]))
+            value = output
+        result = main_output(value)
+        reading = LossScale().watch(result, labels)
+        total = loss(value, labels)
+        if not isinstance(total, Tensor) or total.ndim or total.grad_fn is None:
+            raise UsageError(
+                "The loss must be one number, the batch mean, and depend on the model's weights."
+            )
+        used = set(ancestors(total.grad_fn))
+        scale = 1.0
+        if loss is not default_loss and result.requires_grad:
+            torch.autograd.grad(total, result, allow_unused=True, retain_graph=True)
+            scale = reading.value * float(labelled_share(labels))
+    floating = isinstance(labels, Tensor) and labels.is_floating_point()
+    if (
+        num_classes is None
+        and isinstance(labels, Tensor)
+        and not floating
+        and labels.shape == result.shape[:-1]
+    ):
+        num_classes = result.shape[-1]
+    regression = num_classes is None and floating and labels.numel() == result.numel()
+    for before, after, (tensors, _), (_, nodes) in zip(
+        stages, stages[1:], crossing, crossing[1:], strict=False
+    ):
+        before.exits = after.entries = [position for position, node in enumerate(nodes) if node in used]
+        carrying = [tensors[position] for position in before.exits]
+        before.sites = describe_sites(str(before.cut), carrying, result, num_classes, regression)
+        before.loss_scale = scale
+    return stages
+
+
+def _refuse_sharing(model: nn.Module, pieces: Sequence[nn.Module]) -> None:
+    names = {parameter: name for name, parameter in model.named_parameters()}
+    owners: dict[nn.Parameter, int] = {}
+    for index, piece in enumerate(pieces):
+        for parameter in piece.parameters():
+            if parameter.requires_grad and owners.setdefault(parameter, index) != index:
+                raise LeakError(f"Stages {owners[parameter]} and {index} both hold {names.get(parameter)}.")
+
+
+def stage_costs(model: nn.Module, workers: Sequence["Worker"], inputs: Any) -> list[float]:
+    """Roughly, each stage's floating-point operations in a forward pass, with those of its helpers."""
+    costs = []
+    value = fresh_copy(inputs)
+    with untouched(model, training=True), torch.no_grad():
+        for stage in (worker.stage for worker in workers):
+            with FlopCounterMode(display=False) as counter:
+                value = stage.run_module(value)
+            positions = sum(math.prod(site.shape) // site.features for site in stage.sites)
+            weights = sum(each.numel() for part in stage.parts[1:] for each in part.learner.parameters)
+            costs.append(float(counter.get_total_flops() + 2 * positions * weights))
+    return costs

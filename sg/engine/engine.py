@@ -1,0 +1,229 @@
+"""Trains the stages of a model out of order."""
+
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import TYPE_CHECKING, Any, Self
+
+import torch
+from torch import nn
+
+from sg.engine.assembly import assemble, stage_costs
+from sg.engine.diagnostics import diagnose
+from sg.engine.executors import Executor
+from sg.engine.executors.choice import choose_executor
+from sg.engine.feed import Feed
+from sg.engine.job import Job, Messages
+from sg.engine.kernels import resolve_kernels
+from sg.engine.learner import OptimizerFactory
+from sg.engine.order import Order
+from sg.engine.part import Settings
+from sg.engine.schedule import MAX_DELAY, Plan, Schedule, Turn
+from sg.engine.splitting import Chain, split
+from sg.engine.state import FORMAT_VERSION, load_stages, stage_state
+from sg.engine.timeline import Timeline
+from sg.errors import NonFiniteError, StageError, UsageError, unknown
+from sg.injection.cutting import find_cuts
+from sg.injection.placement import After, Every
+from sg.injection.probe import device_of, in_mode
+from sg.losses import Loss, default_loss
+from sg.trees import call_with, map_tensors
+
+if TYPE_CHECKING:
+    from sg.methods.base import Method
+
+
+class Engine:
+    """Cuts `model` after the named modules, or takes a list of stages, and trains it in place.
+
+    `example` is one batch, (inputs, labels). `loss(output, labels)` returns the batch mean. `optimizer` is
+    called once for each stage and predictor, and `lr_schedule(step)` multiplies its rate. `delay` is how many
+    batches late a predictor learns. The result depends on the arguments and the seed, never on the executor.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module | Sequence[nn.Module],
+        after: After | None = None,
+        *,
+        example: tuple[Any, Any],
+        method: "Method | None" = None,
+        loss: Loss | None = None,
+        num_classes: int | None = None,
+        optimizer: OptimizerFactory | None = None,
+        lr_schedule: Callable[[int], float] | None = None,
+        delay: int = 1,
+        free_running: bool | Sequence[str] = False,
+        executor: str | Executor = "auto",
+        device: str | torch.device | None = None,
+        precision: str = "fp32",
+        kernels: str = "auto",
+        tied: str = "refuse",
+        seed: int = 0,
+        trace: bool = False,
+    ) -> None:
+        from sg.methods import DNI
+
+        if not isinstance(delay, int) or not 0 <= delay <= MAX_DELAY:
+            raise UsageError(f"The delay must be a whole number from 0 to {MAX_DELAY}, not {delay}.")
+        if precision not in ("fp32", "bf16"):
+            raise unknown("precision", precision, ("fp32", "bf16"))
+        if not isinstance(model, nn.Module) or isinstance(model, nn.ModuleList):
+            model = Chain(*model)
+            after = [str(index) for index in range(len(model) - 1)] if after is None else after
+        self.method = method or DNI()
+        self.device = device_of(model) if device is None else torch.device(device)
+        self.model = model.to(self.device) if model.training else model.to(self.device).train()
+        self.delay, self.seed, self.step = delay, seed, 0
+        self.kernels = resolve_kernels(kernels, self.device, precision)
+        self._rate_at = lr_schedule or (lambda step: 1.0)
+        self._settings = Settings(
+            optimizer or partial(torch.optim.Adam, lr=1e-3),
+            seed,
+            precision == "bf16",
+            self.kernels == "onednn",
+        )
+        inputs, labels = map_tensors(lambda tensor: tensor.to(self.device), tuple(example))
+        self.cuts = list(find_cuts(model, Every() if after is None else after, inputs, tied)[0].nodes)
+        pieces = split(model, self.cuts, inputs)
+        self.stages = assemble(
+            model,
+            pieces,
+            self.cuts,
+            (inputs, labels),
+            loss or default_loss,
+            num_classes,
+            self._settings,
+            self.device,
+        )
+        self.order = Order(len(self.stages), free_running)
+        if self.order.free and not self.method.runs_freely:
+            raise UsageError(
+                f"{type(self.method).__name__} with these settings needs every stage on every batch."
+            )
+        self.workers = self.method.workers(self.stages, (inputs, labels))
+        self.timeline = Timeline([stage.name for stage in self.stages]) if trace else None
+        self._mailbox: Messages = {}
+        self._failed = False
+        steady = self.method.plan(Turn(len(self.stages), delay, batch=2**40, seed=seed))
+        costs = stage_costs(model, self.workers, inputs)
+        self.executor = choose_executor(executor, self.device, steady, costs, self.order.free)
+        self.executor.attach(self.workers)
+
+    def run(
+        self, batches: Iterable[Any], steps: int | None = None, stop: Callable[[], bool] | None = None
+    ) -> dict[str, list[float]]:
+        """Train on (inputs, labels) pairs until they end, `steps` are done or `stop()` is true.
+
+        Returns each metric's values in batch order. Dividing the steps over several calls changes nothing.
+        """
+        self._require_whole()
+        if not self.model.training:
+            self.model.train()
+        schedule = Schedule(self._plan, self.step, (batch for _, _, batch in self._mailbox))
+        end = math.inf if steps is None else self.step + steps
+        feed = Feed(iter(batches), schedule, self.stages, end, stop, self.order.admit)
+        job = Job(
+            self.workers, self._mailbox, feed.next_tick, self._rate_at, self.order.decides, self.timeline
+        )
+        self._failed = True
+        with torch.enable_grad():
+            self.executor.run(job)
+        self.step = schedule.step
+        results = job.results()
+        self._require_finite_weights()
+        self._failed = False
+        if feed.error is not None:
+            raise feed.error
+        return results
+
+    @contextmanager
+    def evaluating(self) -> Iterator[None]:
+        """Eval mode, no gradients, and the engine's precision."""
+        with in_mode(self.model, training=False), torch.no_grad(), self._settings.precision(self.device):
+            yield
+
+    def predict(self, inputs: Any) -> Any:
+        """The model's output, in eval mode."""
+        with self.evaluating():
+            return call_with(self.model, self.stages[0].moved(inputs))
+
+    def diagnose(self, inputs: Any, labels: Any) -> dict[str, float]:
+        """Each cut's synthetic gradient against full backprop's on one batch. Training is not affected."""
+        return diagnose(self.model, self.workers, inputs, labels)
+
+    def describe(self) -> dict[str, Any]:
+        return {
+            "cuts": self.cuts,
+            "executor": self.executor.describe(),
+            "kernels": self.kernels,
+            "device": str(self.device),
+            "torch_threads": torch.get_num_threads(),
+            "model_parameters": sum(each.numel() for each in self.model.parameters()),
+            "helper_parameters": sum(
+                each.numel()
+                for stage in self.stages
+                for part in stage.parts[1:]
+                for each in part.module.parameters()
+            ),
+        }
+
+    def state_dict(self) -> dict[str, Any]:
+        """All that a run needs to go on exactly. Like a module's, it shares the live tensors."""
+        self._require_whole()
+        return {
+            "format_version": FORMAT_VERSION,
+            "step": self.step,
+            "cuts": self.cuts,
+            "model": self.model.state_dict(),
+            "stages": [stage_state(worker, self._mailbox) for worker in self.workers],
+            "order": self.order.taken,
+            "settings": self._identity(),
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        if state.get("format_version") != FORMAT_VERSION:
+            raise UsageError(
+                f"The state has format {state.get('format_version')}; this sg reads {FORMAT_VERSION}."
+            )
+        if (state["cuts"], state["settings"]) != (self.cuts, self._identity()):
+            raise UsageError(
+                f"The state was saved with cuts {state['cuts']} and {state['settings']}, "
+                f"but this engine has {self.cuts} and {self._identity()}."
+            )
+        self._failed = True
+        self.model.load_state_dict(state["model"])
+        self._mailbox = load_stages(self.workers, state["stages"])
+        self.step, self.order.taken = state["step"], list(state["order"])
+        self.executor.attach(self.workers)
+        self._failed = False
+
+    def close(self) -> None:
+        self.executor.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _identity(self) -> dict[str, Any]:
+        """The settings on which the messages in flight depend."""
+        return {"method": type(self.method).__name__, "delay": self.delay, "free_running": self.order.free}
+
+    def _plan(self, batch: int) -> Plan:
+        return self.method.plan(
+            Turn(len(self.stages), self.delay, batch, self.seed, self.order.active(batch))
+        )
+
+    def _require_whole(self) -> None:
+        if self._failed:
+            raise StageError("The engine stopped in the middle of a step. Load a saved state to go on.")
+
+    def _require_finite_weights(self) -> None:
+        """A last bad update shows in no metric yet, and must not reach a checkpoint."""
+        for stage in self.stages:
+            sums = [each.detach().sum() for part in stage.parts for each in part.learner.parameters]
+            if sums and not torch.stack(sums).isfinite().all():
+                raise NonFiniteError(f"In {stage.name}, the weights became non-finite by step {self.step}.")

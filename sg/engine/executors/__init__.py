@@ -1,0 +1,7 @@
+"""Where and when a schedule's tasks run."""
+
+from sg.engine.executors.base import Executor
+from sg.engine.executors.serial import Serial
+from sg.engine.executors.threads import Threads
+
+__all__ = ["Executor", "Serial", "Threads"]

@@ -1,0 +1,32 @@
+"""Picks an executor. The rule uses no timings, so one machine always picks the same."""
+
+from collections.abc import Sequence
+
+import torch
+
+from sg.engine import executors
+from sg.engine.executors import Executor, Serial, Threads
+from sg.engine.schedule import Plan, overlaps
+from sg.errors import unknown
+
+# Below this many floating-point operations in a stage's forward pass, threads mostly wait for Python's lock.
+_SMALLEST_STAGE = 2e6
+# Above this share of the work, one stage on one core would set the pace.
+_LARGEST_SHARE = 0.7
+
+
+def choose_executor(
+    choice: str | Executor, device: torch.device, plan: Plan, costs: Sequence[float], free: bool
+) -> Executor:
+    if isinstance(choice, Executor):
+        return choice
+    kinds = {name.lower(): getattr(executors, name) for name in executors.__all__ if name != "Executor"}
+    if choice in kinds:
+        return kinds[choice]()
+    if choice != "auto":
+        raise unknown("executor", choice, ["auto", *kinds])
+    total = sum(costs)
+    worthwhile = total >= _SMALLEST_STAGE * len(costs) and max(costs) <= _LARGEST_SHARE * total
+    if device.type == "cpu" and torch.get_num_threads() > 1 and (free or (overlaps(plan) and worthwhile)):
+        return Threads()
+    return Serial()

@@ -1,0 +1,134 @@
+"""Hands out tasks to threads as their inputs arrive."""
+
+import heapq
+import itertools
+import threading
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from sg.engine.job import Job, Messages, Tick
+from sg.engine.schedule import Key, Task
+
+
+@dataclass(eq=False, slots=True)
+class _Entry:
+    task: Task
+    rank: int
+    tick: int
+    missing: int = 0
+    successor: "_Entry | None" = None
+
+
+class Dispatcher:
+    """Any thread takes the oldest task that can run, which balances stages over threads by their real cost."""
+
+    def __init__(self, job: Job) -> None:
+        self._job = job
+        self._lock = threading.Lock()
+        self._has_work = threading.Condition(self._lock)
+        self._progressed = threading.Condition(self._lock)
+        self._ready: list[tuple[int, _Entry]] = []
+        self._readers: dict[Key, _Entry] = {}
+        self._newest: dict[int, _Entry] = {}
+        self._ranks, self._ticks = itertools.count(), itertools.count()
+        self._awaited: Callable[[], bool] = bool
+        self._closed = False
+        self.error: BaseException | None = None
+        self.open_ticks: Counter[int] = Counter()
+        """How many tasks of each tick are unfinished."""
+        self.backlog: Counter[int] = Counter()
+        """For each stage, its unfinished tasks that hold a new batch."""
+        self.running: set[int] = set()
+
+    def submit(self, tick: Tick) -> None:
+        with self._lock:
+            number = next(self._ticks)
+            self._deliver(tick.messages)
+            for task in tick.tasks:
+                entry = _Entry(task, next(self._ranks), number, missing=1)
+                self.open_ticks[number] += 1
+                for key in task.inputs:
+                    if key not in self._job.mailbox:
+                        self._readers[key] = entry
+                        entry.missing += 1
+                if task.op.slack is None:
+                    self.backlog[task.op.stage] += not task.op.lag
+                    if task.op.stage in self._newest:
+                        self._newest[task.op.stage].successor = entry
+                        entry.missing += 1
+                    self._newest[task.op.stage] = entry
+                self._satisfy(entry)
+            self._has_work.notify(len(self._ready))
+
+    def wait_until(self, condition: Callable[[], bool]) -> None:
+        """Block the feeding thread until `condition` holds. A task's error is raised here."""
+        with self._lock:
+            self._awaited = condition
+            self._progressed.wait_for(lambda: self.error is not None or condition())
+            self._awaited = bool
+        if self.error is not None:
+            raise self.error
+
+    def work(self) -> None:
+        """Run tasks until the dispatcher is closed."""
+        entry: _Entry | None = None
+        messages: Messages = {}
+        try:
+            while taken := self._exchange(entry, messages):
+                entry = taken[0]
+                messages = self._job.perform(entry.task, taken[1])
+                del taken
+        except BaseException as error:
+            self.close(error)
+
+    def close(self, error: BaseException | None = None) -> None:
+        with self._lock:
+            self.error = self.error or error
+            self._closed = True
+            self._has_work.notify_all()
+            self._progressed.notify_all()
+
+    def _exchange(self, done: _Entry | None, messages: Messages) -> tuple[_Entry, list[Any]] | None:
+        with self._lock:
+            if done is not None:
+                self._finish(done, messages)
+            while not (self._ready or self._closed):
+                self._has_work.wait()
+            if self._closed:
+                return None
+            _, entry = heapq.heappop(self._ready)
+            if self._ready:
+                self._has_work.notify(len(self._ready))
+            if entry.task.op.slack is None:
+                self.running.add(entry.task.op.stage)
+            return entry, self._job.take(entry.task)
+
+    def _finish(self, entry: _Entry, messages: Messages) -> None:
+        op = entry.task.op
+        self._deliver(messages)
+        messages.clear()
+        if op.slack is None:
+            self.running.discard(op.stage)
+            self.backlog[op.stage] -= not op.lag
+            if entry.successor is None:
+                del self._newest[op.stage]
+            else:
+                self._satisfy(entry.successor)
+        self.open_ticks[entry.tick] -= 1
+        if not self.open_ticks[entry.tick]:
+            del self.open_ticks[entry.tick]
+        if self._awaited():
+            self._progressed.notify()
+
+    def _deliver(self, messages: Messages) -> None:
+        self._job.mailbox.update(messages)
+        for key in messages:
+            if key in self._readers:
+                self._satisfy(self._readers.pop(key))
+
+    def _satisfy(self, entry: _Entry) -> None:
+        entry.missing -= 1
+        if not entry.missing:
+            heapq.heappush(self._ready, (entry.rank, entry))

@@ -1,0 +1,120 @@
+"""Stages side by side on the CPU's cores."""
+
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any
+
+import psutil
+import torch
+
+from sg.engine.executors.base import Executor
+from sg.engine.executors.dispatcher import Dispatcher
+from sg.engine.job import Job, Tick
+from sg.errors import StageError, UsageError
+from sg.randomness import GENERATOR_LOCK
+
+if TYPE_CHECKING:
+    from sg.methods.base import Worker
+
+MAX_WORKERS = 256
+
+
+class Threads(Executor):
+    """A pool of `workers` threads, by default one for each core or stage, that share PyTorch's thread count."""
+
+    name = "threads"
+
+    def __init__(self, workers: int | None = None) -> None:
+        if workers is not None and not 1 <= workers <= MAX_WORKERS:
+            raise UsageError(f"executor.workers must be from 1 to {MAX_WORKERS}, not {workers}.")
+        self._chosen = workers
+        self.workers = workers or 1
+
+    def attach(self, workers: Sequence["Worker"]) -> None:
+        if any(worker.stage.part.device.type != "cpu" for worker in workers):
+            raise UsageError("executor=threads runs on the CPU. On a GPU use streams or serial.")
+        # With one thread for each operation, asking for this executor still means running side by side.
+        cores = max(torch.get_num_threads(), min(2, psutil.cpu_count() or 1))
+        self.workers = self._chosen or min(cores, len(workers))
+        workers[0].stage.part.settings.seed_every_call = False
+
+    def describe(self) -> dict[str, Any]:
+        return {"name": self.name, "workers": self.workers}
+
+    def run(self, job: Job) -> None:
+        dispatcher, watch = Dispatcher(job), _GeneratorWatch()
+        with running(dispatcher, self.workers):
+            while tick := self._next_tick(job, dispatcher, watch):
+                dispatcher.submit(tick)
+            dispatcher.wait_until(lambda: not dispatcher.open_ticks)
+        watch.check()
+
+    def _next_tick(self, job: Job, dispatcher: Dispatcher, watch: "_GeneratorWatch") -> Tick | None:
+        able = None
+        if job.free_running:
+            stages = range(len(job.workers))
+            dispatcher.wait_until(
+                lambda: (
+                    len(dispatcher.open_ticks) < _FREE_TICKS
+                    and any(not dispatcher.backlog[stage] for stage in stages)
+                )
+            )
+            able = [stage not in dispatcher.running or dispatcher.backlog[stage] < 2 for stage in stages]
+        else:
+            # The bound on every queue: enough batches in flight to keep each thread busy, and no more.
+            dispatcher.wait_until(lambda: len(dispatcher.open_ticks) < 2 * self.workers + 1)
+        with watch.excusing():
+            return job.next_tick(able)
+
+
+_FREE_TICKS = 16
+
+
+@contextmanager
+def running(dispatcher: Dispatcher, workers: int) -> Iterator[None]:
+    """Threads that work for `dispatcher`, with PyTorch's thread count divided among them."""
+    total = torch.get_num_threads()
+
+    def work() -> None:
+        # Asking first settles this thread's lazy set-up, which would otherwise undo the setting.
+        torch.get_num_threads()
+        torch.set_num_threads(max(1, total // workers))
+        dispatcher.work()
+
+    threads = [
+        threading.Thread(target=work, name=f"sg-stage-{index}", daemon=True) for index in range(workers)
+    ]
+    torch.set_num_threads(1)
+    try:
+        for thread in threads:
+            thread.start()
+        yield
+    finally:
+        dispatcher.close()
+        for thread in threads:
+            if thread.is_alive():
+                thread.join()
+        torch.set_num_threads(total)
+
+
+class _GeneratorWatch:
+    """Catches a stage that drew random numbers although it drew none on its first batch."""
+
+    def __init__(self) -> None:
+        self._state = torch.get_rng_state()
+
+    def check(self) -> None:
+        if not torch.equal(self._state, torch.get_rng_state()):
+            raise StageError(
+                "A stage draws random numbers on some batches only, which threads cannot keep repeatable. "
+                "Make it draw on every batch, or use executor=serial."
+            )
+
+    @contextmanager
+    def excusing(self) -> Iterator[None]:
+        """The data may use the default generator."""
+        with GENERATOR_LOCK:
+            self.check()
+            yield
+            self._state = torch.get_rng_state()

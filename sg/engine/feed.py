@@ -1,0 +1,43 @@
+"""Turns batches into ticks."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from sg.engine.job import Tick
+from sg.engine.schedule import BATCH, Schedule
+from sg.engine.stage import Stage
+from sg.errors import UsageError
+
+
+@dataclass
+class Feed:
+    """Ends cleanly when the data does, when `stop` says so or when the data fails, so no step is left half done."""
+
+    batches: Iterator[Any]
+    schedule: Schedule
+    stages: Sequence[Stage]
+    end: float
+    stop: Callable[[], bool] | None
+    admit: Callable[[int, Sequence[bool] | None], None]
+    error: Exception | None = None
+
+    def next_tick(self, able: Sequence[bool] | None) -> Tick | None:
+        step = self.schedule.step
+        if step >= self.end or (self.stop is not None and self.stop()):
+            return None
+        try:
+            batch = next(self.batches)
+            if not isinstance(batch, tuple | list) or len(batch) != 2:
+                raise UsageError(f"A batch must be a pair (inputs, labels), not a {type(batch).__name__}.")
+        except StopIteration:
+            return None
+        except Exception as error:
+            self.error = error
+            return None
+        self.admit(step, able)
+        tasks = self.schedule.next_tick()
+        readers = {task.op.stage for task in tasks if task.batch == step and BATCH in task.op.reads}
+        return Tick(
+            {(BATCH, stage, step): self.stages[stage].moved(tuple(batch)) for stage in readers}, tasks
+        )

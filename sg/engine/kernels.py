@@ -1,0 +1,112 @@
+"""Chooses the CPU's matrix-product library by measuring. On some AMD processors oneDNN is twice as fast."""
+
+import hashlib
+import platform
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from filelock import FileLock
+from platformdirs import user_cache_path
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from sg.errors import UsageError, unknown
+
+KERNELS = ("auto", "default", "onednn")
+# A clear win only, so that noise cannot flip the choice between machines of one kind.
+_MARGIN = 1.3
+# Below this many multiply-adds, oneDNN's cost for each call outweighs its speed.
+_SMALLEST_PRODUCT = 2**22
+
+
+def resolve_kernels(choice: str, device: torch.device, precision: str) -> str:
+    if choice not in KERNELS:
+        raise unknown("kernels", choice, KERNELS)
+    if choice == "onednn" and not torch.backends.mkldnn.is_available():
+        raise UsageError("This build of PyTorch has no oneDNN. Use kernels=default.")
+    if device.type != "cpu" or precision != "fp32" or not torch.backends.mkldnn.is_available():
+        return "default"
+    return _remembered_choice() if choice == "auto" else choice
+
+
+@cache
+def _remembered_choice() -> str:
+    """Measured once for each processor and PyTorch, because the two libraries round differently."""
+    identity = hashlib.sha256(f"{processor_name()} {torch.__version__}".encode()).hexdigest()[:16]
+    path = user_cache_path("sg") / f"kernels-{identity}"
+    with suppress(OSError):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(f"{path}.lock"):
+            if not path.exists() or path.read_text() not in KERNELS[1:]:
+                path.write_text(_measure())
+            return path.read_text()
+    return "default"
+
+
+def processor_name() -> str:
+    cpuinfo = Path("/proc/cpuinfo")
+    lines = cpuinfo.read_text().partition("\n\n")[0].splitlines() if cpuinfo.exists() else []
+    facts = {key.strip(): value.strip() for key, _, value in (line.partition(":") for line in lines)}
+    if "model name" not in facts:
+        return platform.processor() or platform.machine()
+    return f"{facts['model name']} (family {facts.get('cpu family')}, model {facts.get('model')})"
+
+
+def _measure() -> str:
+    matrix = torch.ones(256, 512, dtype=torch.float32, device="cpu")
+    best = {F.linear: float("inf"), _onednn_product: float("inf")}
+    for _ in range(15):
+        for product in best:
+            started = time.perf_counter()
+            product(matrix, matrix, None)
+            best[product] = min(best[product], time.perf_counter() - started)
+    return "onednn" if best[_onednn_product] * _MARGIN < best[F.linear] else "default"
+
+
+def _onednn_product(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    return torch.ops.mkldnn._linear_pointwise(inputs, weight, bias, "none", [], "")
+
+
+class _OneDNNLinear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        ctx.save_for_backward(
+            inputs if ctx.needs_input_grad[1] else None, weight if ctx.needs_input_grad[0] else None
+        )
+        return _onednn_product(inputs, weight, bias)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        inputs, weight = ctx.saved_tensors
+        rows = gradient.flatten(0, -2)
+        # Through apply, so that a critic can differentiate this again.
+        product = _OneDNNLinear.apply if torch.is_grad_enabled() else _onednn_product
+        return (
+            None if weight is None else product(gradient, weight.T, None),
+            None if inputs is None else product(rows.T, inputs.flatten(0, -2).T, None),
+            rows.sum(0) if ctx.needs_input_grad[2] else None,
+        )
+
+
+class OneDNNProducts(TorchFunctionMode):
+    """Sends large float32 linear layers through oneDNN, in this thread only and with no edit to the model."""
+
+    def __torch_function__(
+        self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        if function in (F.linear, torch.ops.aten.linear.default) and not kwargs:
+            inputs, weight, bias = (*args, None)[:3]
+            plain = inputs.dtype == weight.dtype == torch.float32 and inputs.ndim > 1 and weight.ndim == 2
+            if (
+                plain
+                and inputs.numel() * len(weight) >= _SMALLEST_PRODUCT
+                and not torch.compiler.is_compiling()
+            ):
+                return _OneDNNLinear.apply(inputs, weight, bias)
+        return function(*args, **(kwargs or {}))

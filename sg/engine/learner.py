@@ -1,0 +1,66 @@
+"""A set of parameters with an optimiser of its own."""
+
+import inspect
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+OptimizerFactory = Callable[[list[nn.Parameter]], Optimizer]
+
+
+class Learner:
+    """Gradients are passed in and never left on the parameters, so an update depends on nothing else."""
+
+    def __init__(self, module: nn.Module, factory: OptimizerFactory, rate_factor: float = 1.0) -> None:
+        self.parameters = [parameter for parameter in module.parameters() if parameter.requires_grad]
+        self.optimizer = _fastest(factory, self.parameters)(self.parameters) if self.parameters else None
+        self._groups = self.optimizer.param_groups if self.optimizer else []
+        self._base_rates = [float(group["lr"]) * rate_factor for group in self._groups]
+        self._factor: float | None = None
+
+    def set_rate(self, factor: float) -> None:
+        if factor == self._factor:
+            return
+        self._factor = factor
+        for group, base in zip(self._groups, self._base_rates, strict=True):
+            if isinstance(group["lr"], Tensor):
+                group["lr"].fill_(base * factor)
+            else:
+                group["lr"] = base * factor
+
+    def apply(self, gradients: Sequence[Tensor | None]) -> None:
+        if self.optimizer is None:
+            return
+        for parameter, gradient in zip(self.parameters, gradients, strict=True):
+            # Fused optimisers read memory in order, and would silently mismatch another layout.
+            if gradient is not None and not gradient.is_sparse and gradient.stride() != parameter.stride():
+                gradient = torch.empty_like(parameter).copy_(gradient)
+            parameter.grad = gradient
+        self.optimizer.step()
+        for parameter in self.parameters:
+            parameter.grad = None
+
+    def state_dict(self) -> dict[int, Any]:
+        """The moments alone: the settings come from the factory, and may differ by device."""
+        return self.optimizer.state_dict()["state"] if self.optimizer else {}
+
+    def load_state_dict(self, state: dict[int, Any]) -> None:
+        if self.optimizer is not None:
+            self.optimizer.load_state_dict({**self.optimizer.state_dict(), "state": state})
+            self._groups = self.optimizer.param_groups
+
+
+def _fastest(factory: OptimizerFactory, parameters: Sequence[nn.Parameter]) -> OptimizerFactory:
+    """The fused form of a PyTorch optimiser class, unless the user has chosen a form."""
+    kind = factory.func if isinstance(factory, partial) else factory
+    chosen = factory.keywords if isinstance(factory, partial) else {}
+    fusable = inspect.isclass(kind) and "fused" in inspect.signature(kind).parameters
+    if not fusable or {"fused", "foreach", "differentiable"} & set(chosen):
+        return factory
+    if not all(parameter.is_floating_point() and parameter.is_contiguous() for parameter in parameters):
+        return factory
+    return partial(factory, fused=True)  # type: ignore[call-arg]

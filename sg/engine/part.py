@@ -1,0 +1,139 @@
+"""Runs one module with the engine's precision, kernels and random numbers."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from sg.engine.kernels import OneDNNProducts
+from sg.engine.learner import Learner, OptimizerFactory
+from sg.errors import UsageError
+from sg.randomness import generator_states, seeded
+
+
+@dataclass
+class Settings:
+    """What all parts of an engine share."""
+
+    optimizer: OptimizerFactory
+    seed: int = 0
+    bf16: bool = False
+    onednn: bool = False
+    seed_every_call: bool = True
+    """Concurrent executors turn this off: seeding takes a lock, so they seed only the parts that draw."""
+
+    def precision(self, device: torch.device) -> Any:
+        # The cast cache would hide an optimiser step from the next forward pass.
+        return (
+            torch.autocast(device.type, torch.bfloat16, cache_enabled=False) if self.bf16 else nullcontext()
+        )
+
+
+@dataclass(eq=False)
+class Part:
+    """A stage's share of the model, or a helper of it such as a predictor, with its own optimiser."""
+
+    name: str
+    module: nn.Module
+    device: torch.device
+    settings: Settings
+    rate_factor: float = 1.0
+    draws: dict[str, bool] = field(default_factory=dict)
+    """Whether "forward" and "backward" use the default generators. The first call of each finds out."""
+    stashes: bool = False
+
+    def __post_init__(self) -> None:
+        self.module.to(self.device)
+        self.learner = Learner(self.module, self.settings.optimizer, self.rate_factor)
+
+    @cached_property
+    def storages(self) -> set[int]:
+        """The addresses of the weights and buffers."""
+        return {
+            each.untyped_storage().data_ptr() for each in (*self.module.parameters(), *self.module.buffers())
+        }
+
+    def call(self, batch: int, function: Callable[..., Any], *args: Any, stash: bool = False) -> Any:
+        """Run `function`, which uses the module. With `stash`, later updates do not affect its backward pass."""
+        with ExitStack() as contexts:
+            if self.settings.seed_every_call or self.draws.get("forward", True):
+                contexts.enter_context(self._random("forward", batch))
+            if self.settings.bf16:
+                contexts.enter_context(self.settings.precision(self.device))
+            if self.settings.onednn:
+                contexts.enter_context(OneDNNProducts())
+            if stash:
+                self.stashes = True
+                contexts.enter_context(_stashed_weights(self.storages))
+            return function(*args)
+
+    def gradients(
+        self,
+        batch: int,
+        outputs: Sequence[Tensor],
+        arriving: Sequence[Tensor | None] | None = None,
+        inputs: Sequence[Tensor] = (),
+    ) -> tuple[list[Tensor | None], list[Tensor | None]]:
+        """The gradients of the parameters and of `inputs`. With no `arriving`, the outputs are losses."""
+        wanted = [*self.learner.parameters, *inputs]
+        pairs = [
+            (output, arriving and arriving[index])
+            for index, output in enumerate(outputs)
+            if output.requires_grad and (arriving is None or arriving[index] is not None)
+        ]
+        found: list[Tensor | None] = [None] * len(wanted)
+        if pairs and wanted:
+            roots, seeds = zip(*pairs, strict=True)
+            with self._random("backward", batch) if self.draws.get("backward", True) else nullcontext():
+                found = list(torch.autograd.grad(roots, wanted, seeds, allow_unused=True))
+        split = len(self.learner.parameters)
+        return found[:split], found[split:]
+
+    @contextmanager
+    def _random(self, phase: str, batch: int) -> Iterator[None]:
+        with seeded(self.settings.seed, self.name, phase, batch, device=self.device):
+            if phase in self.draws:
+                yield
+                return
+            before = generator_states(self.device)
+            with _noting_calls(self.module if phase == "backward" else nn.Module()) as recomputed:
+                yield
+            if recomputed and self.stashes:
+                raise UsageError(
+                    "Activation checkpointing would recompute with newer weights than the forward pass used. "
+                    "Turn it off for this method."
+                )
+            # Checkpointing sets the shared generator while it recomputes, and then hides that it did.
+            moved = not all(map(torch.equal, before, generator_states(self.device)))
+            self.draws[phase] = moved or bool(recomputed)
+
+
+@contextmanager
+def _noting_calls(module: nn.Module) -> Iterator[list[bool]]:
+    calls: list[bool] = []
+    with ExitStack() as hooks:
+        for each in module.modules():
+            if not isinstance(each, torch.jit.ScriptModule):
+                hooks.enter_context(each.register_forward_pre_hook(lambda *_: calls.append(True)))
+        yield calls
+
+
+def _stashed_weights(changing: set[int]) -> Any:
+    """Copy the weights that autograd saves. It cannot be left to notice a change: fused optimisers hide one."""
+
+    def pack(tensor: Tensor) -> tuple[Tensor, int]:
+        tensor = tensor.detach()
+        if tensor.untyped_storage().data_ptr() in changing:
+            tensor = tensor.clone()
+        return tensor, tensor._version
+
+    def unpack(packed: tuple[Tensor, int]) -> Tensor:
+        if packed[0]._version != packed[1]:
+            raise RuntimeError("A tensor that the backward pass needs was modified by an in-place operation.")
+        return packed[0]
+
+    return torch.autograd.graph.saved_tensors_hooks(pack, unpack)

@@ -1,0 +1,41 @@
+"""An engine's stages and messages as plain containers and tensors."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+from torch import Tensor
+
+from sg.engine.job import Messages
+from sg.trees import map_tensors
+
+if TYPE_CHECKING:
+    from sg.methods.base import Worker
+
+FORMAT_VERSION = 1
+
+
+def stage_state(worker: "Worker", mailbox: Messages) -> dict[str, Any]:
+    """All that belongs to one stage, apart from its share of the model."""
+    stage = worker.stage
+    return {
+        "helpers": {name: part.module.state_dict() for name, part in stage.helpers.items()},
+        "optimizers": [part.learner.state_dict() for part in stage.parts],
+        "loss_scale": stage.loss_scale,
+        "memory": worker.memory,
+        "mailbox": {(kind, batch): each for (kind, to, batch), each in mailbox.items() if to == stage.index},
+    }
+
+
+def load_stages(workers: Sequence["Worker"], states: Sequence[dict[str, Any]]) -> Messages:
+    """Load each stage's state, and return the messages in flight."""
+    mailbox: Messages = {}
+    for worker, state in zip(workers, states, strict=True):
+        stage = worker.stage
+        for name, part in stage.helpers.items():
+            part.module.load_state_dict(state["helpers"][name])
+        for part, moments in zip(stage.parts, state["optimizers"], strict=True):
+            part.learner.load_state_dict(map_tensors(Tensor.clone, moments))
+        stage.loss_scale = state["loss_scale"]
+        worker.memory, messages = stage.moved((state["memory"], state["mailbox"]), copy=True)
+        mailbox |= {(kind, stage.index, batch): each for (kind, batch), each in messages.items()}
+    return mailbox

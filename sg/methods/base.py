@@ -1,0 +1,97 @@
+"""What a method is made of: a plan of operations, and a worker for each stage that carries them out."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from sg.engine.schedule import BATCH, Op, Plan, Turn
+from sg.engine.stage import Stage, Tape
+from sg.trees import detached
+
+Result = dict[str, Any]
+"""An operation's messages by kind, and under "metrics" a dict of scalar tensors."""
+Gradients = Sequence[Tensor | None]
+
+
+class Method:
+    """A learning rule. It knows nothing of threads, streams or ranks."""
+
+    runs_freely = False
+    """Whether its plan can leave out the stages that `Turn.active` marks as busy."""
+
+    def workers(self, stages: Sequence[Stage], example: tuple[Any, Any]) -> list["Worker"]:
+        return [Worker(stage) for stage in stages]
+
+    def plan(self, turn: Turn) -> Plan:
+        """One batch's operations, in an order in which they could run. It must be a pure function."""
+        raise NotImplementedError
+
+
+class Worker:
+    """One stage's operations. As it stands, it backpropagates the gradient that it is sent.
+
+    An operation takes the batch's number, the op's `args`, and a keyword for each message that it reads.
+    It never changes a message in place. A message that outlives its tick, like `memory`, holds only plain
+    containers and tensors, since checkpoints save it.
+    """
+
+    sends_gradient = True
+    estimate: Callable[[Sequence[Tensor], Any], Sequence[Tensor]] | None = None
+    """For diagnostics: the gradient that the worker would use for these activations and labels."""
+
+    def __init__(self, stage: Stage) -> None:
+        self.stage = stage
+        self.memory: dict[str, Any] = {}
+
+    def forward(self, number: int, stash: bool = False, **message: Any) -> Result:
+        """`message` is the batch or the activation, as (value, labels)."""
+        ((value, labels),) = message.values()
+        tape = self.stage.forward(number, value, labels, input_gradient=self.sends_gradient, stash=stash)
+        result: Result = {"tape": tape, "activation": (detached(tape.value), labels)}
+        if self.stage.is_last and torch.is_grad_enabled():
+            result["metrics"] = {"loss": tape.outputs[0].detach()}
+        return result
+
+    def backward(self, number: int, tape: Tape, gradient: Gradients | None = None) -> Result:
+        """Update the stage from `gradient` or, on the last stage, from the loss."""
+        update, before = self.stage.part.gradients(number, tape.outputs, gradient, tape.inputs)
+        self.stage.part.learner.apply(update)
+        return {"gradient": before}
+
+    def train(self, number: int, **message: Any) -> Result:
+        result = self.forward(number, **message)
+        return merged(result, self.backward(number, result["tape"]))
+
+    def coast(self, number: int, **message: Any) -> Result:
+        """The forward pass alone."""
+        with torch.no_grad():
+            return self.forward(number, **message)
+
+
+def merged(first: Result, second: Result) -> Result:
+    return {**first, **second, "metrics": {**first.get("metrics", {}), **second.get("metrics", {})}}
+
+
+def forward_op(turn: Turn, stage: int, name: str, *writes: tuple[str, int], args: tuple[Any, ...] = ()) -> Op:
+    """An operation that takes the stage's input and, unless the stage is last, passes its activation on."""
+    onward = (("activation", stage + 1),) if stage + 1 < turn.stages else ()
+    return Op(stage, name, ("activation" if stage else BATCH,), (*onward, *writes), args=args)
+
+
+def to_previous(stage: int, *kinds: str) -> tuple[tuple[str, int], ...]:
+    return tuple((kind, stage - 1) for kind in kinds) if stage else ()
+
+
+def locked_plan(turn: Turn, backward: str = "backward", args: tuple[Any, ...] = ()) -> Plan:
+    """Every stage forward, then every stage backward, each waiting for the gradient of the next."""
+    early, last = range(turn.stages - 1), turn.stages - 1
+    return (
+        *(forward_op(turn, stage, "forward", ("tape", stage)) for stage in early),
+        forward_op(turn, last, "train", *to_previous(last, "gradient")),
+        *(
+            Op(stage, backward, ("tape", "gradient"), to_previous(stage, "gradient"), args=args)
+            for stage in early[::-1]
+        ),
+    )

@@ -1,0 +1,150 @@
+"""Decoupled neural interfaces (Jaderberg et al. 2017), with BP(λ) and a warm-up."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from sg.engine.schedule import Op, Plan, Turn
+from sg.engine.stage import Stage, Tape
+from sg.errors import UsageError
+from sg.losses import labelled_share
+from sg.methods.base import Gradients, Method, Result, Worker, locked_plan, merged, to_previous
+from sg.methods.replay import ReplayingWorker, checked_buffer, training_ops, works
+from sg.predictors.choice import PredictorSpec, factory_for
+from sg.predictors.cut_predictor import CutPredictor, Prediction, checked_mix, mixed
+from sg.trees import detached
+
+
+@dataclass
+class DNI(Method):
+    """Each stage updates at once from its predictor, which learns from the gradient that the next stage returns.
+
+    `backprop_mix` is the share of that gradient in the update; above 0, stages wait for it. The mix is 1 for
+    `warmup_steps`, and then falls linearly to `backprop_mix` over `handover_steps`.
+    """
+
+    predictor: PredictorSpec = "auto"
+    backprop_mix: float = 0.0
+    warmup_steps: int = 0
+    handover_steps: int = 0
+    predictor_lr_factor: float = 1.0
+    buffer: int = 8
+    """How many inputs a stage keeps for replay when stages run freely."""
+
+    feedback = ("gradient",)
+
+    def __post_init__(self) -> None:
+        checked_mix(self.backprop_mix)
+        checked_buffer(self.buffer)
+        if min(self.warmup_steps, self.handover_steps, self.predictor_lr_factor) < 0:
+            raise UsageError("warmup_steps, handover_steps and predictor_lr_factor cannot be negative.")
+        self.runs_freely = type(self).plan is DNI.plan and self.mix_at(0) == 0
+
+    def mix_at(self, step: int) -> float:
+        handed_over = min(1.0, max(0.0, (step + 1 - self.warmup_steps) / (self.handover_steps + 1)))
+        return self.backprop_mix if handed_over == 1 else 1 - handed_over * (1 - self.backprop_mix)
+
+    def workers(self, stages: Sequence[Stage], example: tuple[Any, Any]) -> list[Worker]:
+        cuts = [str(stage.cut) for stage in stages[:-1]]
+        return [self.make_worker(stage, cuts, example) for stage in stages]
+
+    def make_worker(self, stage: Stage, cuts: Sequence[str], example: tuple[Any, Any]) -> Worker:
+        return DNIWorker(stage, self, cuts)
+
+    def plan(self, turn: Turn) -> Plan:
+        if mix := self.mix_at(turn.batch):
+            return locked_plan(turn, "blend", (mix,))
+        return _unlocked_plan(turn._replace(batch=0), self.feedback)
+
+
+@lru_cache(maxsize=256)
+def _unlocked_plan(turn: Turn, feedback: tuple[str, ...]) -> Plan:
+    def answered(stage: int) -> bool:
+        return 0 <= stage < turn.stages - 1 and works(turn, stage) and works(turn, stage + 1)
+
+    ops = []
+    for stage in range(turn.stages):
+        back = to_previous(stage, *feedback) if answered(stage - 1) else ()
+        ops += training_ops(turn, stage, *back, *([("guess", stage)] if answered(stage) else []))
+        if back:
+            ops.append(
+                Op(stage - 1, "grade", ("guess", *feedback), (("lesson", stage - 1),), slack=turn.delay)
+            )
+            ops.append(Op(stage - 1, "learn", ("lesson",), lag=turn.delay))
+    return tuple(ops)
+
+
+class Guess(NamedTuple):
+    """A prediction with its graph, kept so that learning from it needs no second forward pass."""
+
+    prediction: Prediction
+    weight: Tensor | float
+    """One sample's share of the loss."""
+
+    @property
+    def synthetic(self) -> list[Tensor]:
+        return [gradient.detach() * self.weight for gradient in self.prediction.gradients]
+
+
+class DNIWorker(ReplayingWorker):
+    def __init__(self, stage: Stage, method: DNI, cuts: Sequence[str]) -> None:
+        super().__init__(stage, method.buffer)
+        if stage.cut is not None:
+            factory = factory_for(method.predictor, stage.cut, cuts)
+            self.predictor = CutPredictor(stage.sites, factory, stage.part.settings.seed)
+            self.part = stage.add("predictor", self.predictor, method.predictor_lr_factor)
+            self.estimate = self._estimate
+
+    def guess(self, number: int, activations: Sequence[Tensor], labels: Any, stash: bool = False) -> Guess:
+        prediction = self.part.call(number, self.predictor, activations, labels, stash=stash)
+        weight = self.stage.loss_scale / self.predictor.terms(activations)
+        return Guess(prediction, weight / labelled_share(labels) if self.stage.sites[0].per_token else weight)
+
+    def backward(self, number: int, tape: Tape, gradient: Gradients | None = None) -> Result:
+        """Given no gradient, the stage uses its predictor's."""
+        if self.stage.is_last:
+            return super().backward(number, tape)
+        if gradient is None:
+            guess = self.guess(number, detached(tape.outputs), tape.labels, stash=torch.is_grad_enabled())
+            return {**self.backward(number, tape, guess.synthetic), "guess": guess}
+        # Reported at once, so that a non-finite gradient is caught on the step that used it.
+        size = torch.nn.utils.get_total_norm([each for each in gradient if each is not None], foreach=False)
+        return {
+            **super().backward(number, tape, gradient),
+            "metrics": {f"cut/{self.stage.cut}/sg_norm": size},
+        }
+
+    def grade(self, number: int, guess: Guess, gradient: Gradients, **feedback: Any) -> Result:
+        """The predictor's gradient, at the weights that made the guess."""
+        if all(each is None for each in gradient):
+            return {"lesson": [None] * len(self.part.learner.parameters)}
+        error = self.error(guess, gradient, **feedback)
+        loss = self.predictor.with_label_loss(error, guess.prediction)
+        lesson, _ = self.part.gradients(number, [loss * self.stage.loss_scale])
+        return {"lesson": lesson, "metrics": {f"cut/{self.stage.cut}/predictor_loss": error.detach()}}
+
+    def error(self, guess: Guess, gradient: Gradients) -> Tensor:
+        return self.predictor.error(guess.prediction, gradient, guess.weight)
+
+    def learn(self, number: int, lesson: Gradients) -> Result:
+        self.part.learner.apply(lesson)
+        return {}
+
+    def learn_now(self, number: int, guess: Guess, gradient: Gradients) -> Result:
+        graded = self.grade(number, guess, gradient)
+        return merged(graded, self.learn(number, graded["lesson"]))
+
+    def blend(self, number: int, mix: float, tape: Tape, gradient: Gradients) -> Result:
+        """BP(λ): update from the mixture, and pass it down."""
+        guess = self.guess(number, detached(tape.outputs), tape.labels)
+        pairs = zip(guess.synthetic, gradient, strict=True)
+        mixture = [None if true is None else mixed(ours, true, mix) for ours, true in pairs]
+        return merged(self.backward(number, tape, mixture), self.learn_now(number, guess, gradient))
+
+    def _estimate(self, activations: Sequence[Tensor], labels: Any) -> list[Tensor]:
+        with torch.no_grad():
+            return self.guess(0, activations, labels).synthetic

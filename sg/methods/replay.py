@@ -1,0 +1,50 @@
+"""Lets a stage go on with earlier inputs while the stage before it is busy."""
+
+from typing import Any
+
+from sg.engine.schedule import Op, Turn
+from sg.engine.stage import Stage
+from sg.errors import UsageError
+from sg.methods.base import Result, Worker, forward_op
+
+MAX_BUFFER = 1000
+
+
+def checked_buffer(size: int) -> int:
+    if not 1 <= size <= MAX_BUFFER:
+        raise UsageError(f"A replay buffer holds 1 to {MAX_BUFFER} batches, not {size}.")
+    return size
+
+
+def works(turn: Turn, stage: int) -> bool:
+    return turn.active is None or turn.active[stage]
+
+
+def training_ops(turn: Turn, stage: int, *writes: tuple[str, int]) -> list[Op]:
+    """The stage's "train" operation, or what takes its place when it or the stage before it is busy."""
+    op = forward_op(turn, stage, "train", *writes)
+    if turn.active is None or stage == 0:
+        return [op] if works(turn, stage) else []
+    if not works(turn, stage):
+        return [Op(stage, "remember", op.reads)] if works(turn, stage - 1) else []
+    return [op._replace(name="replay", reads=op.reads if works(turn, stage - 1) else ())]
+
+
+class ReplayingWorker(Worker):
+    """Keeps its last `buffer` inputs, and trains on the least used; among those, on the newest."""
+
+    def __init__(self, stage: Stage, buffer: int) -> None:
+        super().__init__(stage)
+        self.buffer = buffer
+
+    def remember(self, number: int, activation: Any) -> Result:
+        entries = [{"uses": 0, "message": activation}, *self.memory.get("replay", [])]
+        self.memory["replay"] = entries[: self.buffer]
+        return {}
+
+    def replay(self, number: int, activation: Any = None) -> Result:
+        if activation is not None:
+            self.remember(number, activation)
+        entry = min(self.memory["replay"], key=lambda entry: entry["uses"])
+        entry["uses"] += 1
+        return self.train(number, activation=entry["message"])
