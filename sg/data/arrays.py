@@ -66,6 +66,8 @@ def read_npz(path: Path) -> dict[str, np.ndarray]:
                 require_memory(f"By its header, {name} in {path}", size)
                 file.seek(0)
                 arrays[name.removesuffix(".npy")] = npy.read_array(file, allow_pickle=False)
+                if file.read(1):
+                    raise ValueError(f"{name} is longer than its header says")
     return arrays
 
 

@@ -14,7 +14,7 @@ TEST_SIZE = 360
 
 
 def digits(root: Location | None = None, val_size: int = 150) -> Data:
-    """1,797 handwritten digits, 8 x 8. `root` is unused: it lets one sweep set data.root for all data sets."""
+    """1,797 handwritten digits, 8 x 8. `root` is unused: it lets a sweep set one data.root for all."""
     # Importing scikit-learn takes far longer than reading its file.
     path = distribution("scikit-learn").locate_file("sklearn/datasets/data/digits.csv.gz")
     table = torch.from_numpy(np.loadtxt(str(path), delimiter=",", dtype=np.float32))

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from sg.data.base import Batch, Data, Split, fingerprint, hold_out, shuffled_indices
+from sg.data.checks import require_memory
 
 Samples = tuple[Tensor, Tensor]
 
@@ -14,6 +15,9 @@ class TensorSplit(Split):
     """Inputs and targets with one row for each sample. uint8 inputs are pixels, served in [0, 1]."""
 
     def __init__(self, x: Tensor, y: Tensor) -> None:
+        if x.dtype == torch.uint8:
+            require_memory(f"Holding {len(x):,} images as floats", 4 * x.numel())
+            x = x.float().div_(255)
         self.x, self.y = x.contiguous(), y.contiguous()
         self._on_device: dict[torch.device, Samples] = {}
 
@@ -34,8 +38,8 @@ class TensorSplit(Split):
         # Always a copy, never a view: a model may change its input in place.
         if device not in self._on_device:
             self._on_device[device] = self.x.to(device), self.y.to(device)
-        x, y = (tensor.index_select(0, indices) for tensor in self._on_device[device])
-        return x.float().div_(255) if x.dtype == torch.uint8 else x, y
+        x, y = self._on_device[device]
+        return x.index_select(0, indices), y.index_select(0, indices)
 
 
 def from_tensors(

@@ -1,6 +1,7 @@
 """How samples of a torch Dataset become batches on a device, the same with any number of workers."""
 
 import random
+import traceback
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -61,7 +62,7 @@ class Loading:
             if self.collate_fn:
                 raise
             raise UsageError(
-                f"Samples must be tensors, arrays or numbers of equal shapes, or need data.collate_fn: {error}"
+                f"Samples must be tensors, arrays or numbers of equal shapes, or set data.collate_fn: {error}"
             ) from error
         if not (isinstance(batch, list | tuple) and len(batch) == 2 and isinstance(batch[1], Tensor)):
             raise UsageError(
@@ -102,5 +103,11 @@ class Loading:
         # A worker forked while another thread holds the lock could never take it.
         with GENERATOR_LOCK:
             running = iter(loader)
-        for batch in running:
-            yield map_tensors(lambda tensor: tensor.to(device, non_blocking=on_gpu), batch)
+        try:
+            for batch in running:
+                yield map_tensors(lambda tensor: tensor.to(device, non_blocking=on_gpu), batch)
+        except Exception as error:
+            # The workers end with the last reference to `running`, and the traceback holds some.
+            del running
+            traceback.clear_frames(error.__traceback__)
+            raise

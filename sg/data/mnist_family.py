@@ -100,7 +100,7 @@ def _load(
             mistaken = folder
     if mistaken:
         raise UsageError(
-            f"{mistaken} holds files of {lookalike.name}, not {release.name}. Set data.root to another folder."
+            f"{mistaken} holds files of {lookalike.name}, not {release.name}. Set data.root elsewhere."
         )
     folder = download_folder(root, release.folders[0])
     for index, name in enumerate(FILE_NAMES):
