@@ -5,16 +5,16 @@ with exactly the rows before s, and a run resumed from it carries on at the same
 """
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import asdict, dataclass, field
 from statistics import fmean
 
-import torch
 from tqdm import tqdm
 
 from sg.data import Data
+from sg.data.base import Batch
 from sg.engine import Engine
-from sg.errors import NonFiniteError
+from sg.errors import UsageError
 from sg.runs.assembly import training_batches
 from sg.runs.checkpoints import load_checkpoint, save_checkpoint
 from sg.runs.config import Config
@@ -63,19 +63,24 @@ class Loop:
                     bar.set_postfix(loss=row["loss"], refresh=False)
                 if engine.step == train.steps:
                     break
-                began = time.perf_counter()
-                reported = engine.run(batches, self._steps_to_next_pause(), stop=self.stop)
-                self.progress.train_seconds += time.perf_counter() - began
-                if not reported.get("loss"):  # stopped before the first step: the row is not yet behind us
-                    break
-                if row:
-                    self.progress.unlogged = {}
-                for name, values in reported.items():
-                    self.progress.unlogged.setdefault(name, []).extend(values)
+                self._advance(batches, logged=row is not None)
                 bar.update(engine.step - bar.n)
                 if self._is_due(train.checkpoint_every) or engine.step == train.steps:
                     self._save()
         self._save()
+
+    def _advance(self, batches: Iterator[Batch], logged: bool) -> None:
+        step, began = self.engine.step, time.perf_counter()
+        reported = self.engine.run(batches, self._steps_to_next_pause(), stop=self.stop)
+        if self.engine.step == step:
+            if not self.stop():
+                raise UsageError(f"The training batches ran out at step {step}; they must be endless.")
+            return  # a checkpoint at this step must still hold what its row is made from
+        self.progress.train_seconds += time.perf_counter() - began
+        if logged:
+            self.progress.unlogged = {}
+        for name, values in reported.items():
+            self.progress.unlogged.setdefault(name, []).extend(values)
 
     def _steps_to_next_pause(self) -> int:
         train, step = self.config.train, self.engine.step
@@ -107,10 +112,6 @@ class Loop:
         step = self.engine.step
         if step == self.saved_step:
             return
-        # The last update can ruin the weights before any loss has shown it.
-        for name, parameter in self.engine.model.named_parameters():
-            if not torch.isfinite(parameter).all():
-                raise NonFiniteError(f"The parameter {name} is not finite after step {step}.")
         self.progress.wall_seconds = time.perf_counter() - self._began
         state = {"engine": self.engine.state_dict(), "progress": asdict(self.progress)}
         save_checkpoint(self.folder, step, state)

@@ -11,13 +11,14 @@ from matplotlib.figure import Figure
 
 from sg.runs.folder import Row
 
-COLUMNS = 3
+MAX_COLUMNS = 4
 LEGEND_ENTRIES = 8
 TITLES = {
     "val_error": "Validation error (%)",
     "cosine": "Cosine to the true gradient",
-    "norm_ratio": "Norm over the true gradient's",
+    "norm_ratio": "Norm relative to the true gradient",
     "sign_agreement": "Signs shared with the true gradient",
+    "sg_norm": "Norm of the synthetic gradient",
     "predictor_loss": "Predictor loss",
 }
 
@@ -31,8 +32,8 @@ class Panel:
 
 def plot_curves(rows: list[Row], path: Path) -> None:
     panels = _panels(list(dict.fromkeys(name for row in rows for name in row)))
-    columns = min(COLUMNS, len(panels))
-    lines = math.ceil(len(panels) / columns)
+    lines = math.ceil(len(panels) / MAX_COLUMNS)
+    columns = math.ceil(len(panels) / lines)
     figure = Figure(figsize=(4.2 * columns, 3.1 * lines), layout="constrained")
     for index, panel in enumerate(panels, start=1):
         _draw(figure.add_subplot(lines, columns, index), panel, rows)

@@ -102,6 +102,7 @@ def test_a_bad_override_is_refused_by_name(override, message):
         ("optim:\n  lr:0.5\n", "needs keys"),
         ("train:\n\tsteps: 3\n", "not valid YAML"),
         ("seed: 1\nseed: 2\n", "duplicate key"),
+        (HEADER, "sets nothing"),
         ("- seed\n", "key: value"),
         ("seed: 1\n".encode("utf-16"), "Save it as UTF-8"),
     ],

@@ -6,15 +6,16 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 
+from sg.engine import Engine
 from sg.errors import StageError, UsageError
 from sg.runs import Interrupted, RunFolder
 from sg.runs.config.files import BUILT_IN
 from sg.runs.evaluation import Evaluator
 from sg.runs.folder import new_folder
-from sg.runs.loop import Engine
 
 
 def outcome(summary):
@@ -115,8 +116,6 @@ def test_the_chosen_kernels_are_reused(train, interrupt, tmp_path):
 
 
 def test_data_may_move_but_not_change(train, tmp_path):
-    import numpy as np
-
     x, y = np.random.default_rng(0).normal(size=(99, 4)).astype("f"), np.arange(99) % 3
     for name, labels in [("a", y), ("moved", y), ("changed", y[::-1])]:
         np.savez(tmp_path / name, x=x, y=labels)

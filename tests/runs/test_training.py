@@ -97,7 +97,7 @@ def test_a_cuts_own_predictor_is_used(train):
         (["optim.lr=-1"], "'optim'"),
         (["device=gpu"], "Unknown device"),
         (["device=cuda:99"], "not available"),
-        (["predictor=mlp", "predictor.hidden=1000000000000"], "GB"),
+        (["predictor=mlp", "predictor.hidden=1000000000000"], "Gi?B"),
     ],
 )
 def test_an_unusable_setting_is_refused_and_leaves_the_folder_free(train, overrides, message):
@@ -115,7 +115,7 @@ def test_parameters_are_counted_against_the_memory(train, monkeypatch):
 
 
 def test_multirun_gives_each_job_a_folder_and_checks_all_first(tiny, tmp_path, capsys):
-    sweep = [*tiny, f"out_dir='{tmp_path}'", "-m", "train.diagnose_every=0"]
+    sweep = [*tiny, f"out_dir='{tmp_path}'", "-m", "train.diagnose_every=0", "hydra/hydra_logging=none"]
     assert commands.train([*sweep, "schedule.delay=0,-1"]) == 2
     assert "schedule.delay must be" in capsys.readouterr().err
     assert not (tmp_path / "0").exists()

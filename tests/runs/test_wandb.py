@@ -1,4 +1,6 @@
+import io
 import json
+import struct
 import time
 
 import pytest
@@ -28,14 +30,14 @@ def fake_wandb(tmp_path, monkeypatch):
 
 
 def logged_rows(path):
+    """A .wandb file is a LevelDB log after a 7-byte header. These runs fit in its first block."""
     from wandb.proto.wandb_internal_pb2 import Record
-    from wandb.sdk.internal.datastore import DataStore
 
-    store = DataStore()
-    store.open_for_scan(str(path))
-    while (content := store.scan_data()) is not None:
-        if items := Record.FromString(content).history.item:
-            yield {item.key or "/".join(item.nested_key): json.loads(item.value_json) for item in items}
+    content = io.BytesIO(path.read_bytes()[7:])
+    while header := content.read(7):
+        _, length, _ = struct.unpack("<IHB", header)
+        items = Record.FromString(content.read(length)).history.item
+        yield {item.key or "/".join(item.nested_key): json.loads(item.value_json) for item in items}
 
 
 def test_an_offline_run_continues_under_its_id(train, tmp_path):

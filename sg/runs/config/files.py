@@ -15,7 +15,7 @@ _PACKAGE = Path(__file__).resolve().parents[2]
 BUILT_IN = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"
 
 _HEADER = re.compile(r"^#\s*@package\s+(\S+)", re.MULTILINE)
-_OCTAL_OR_BASE_60 = re.compile(r"[-+]?(0[0-7_]+|[1-9][\d_]*(:[0-5]?\d)+(\.\d*)?)")
+_OCTAL_OR_BASE_60 = re.compile(r"[-+]?(0+[1-7][0-7_]+|[1-9][\d_]*(:[0-5]?\d)+(\.\d*)?)")
 
 
 def is_experiment(config_path: str) -> bool:
@@ -38,6 +38,8 @@ class ConfigFolder(FileConfigSource):
             raise UsageError(f"{file} is not UTF-8 text. Save it as UTF-8.") from error
         except yaml.YAMLError as error:
             raise UsageError(f"{file} is not valid YAML: {error}") from error
+        if is_experiment(config_path) and not content:
+            raise UsageError(f"{file} sets nothing.")
         header = _HEADER.search(text)
         package = "_global_" if is_experiment(config_path) else header[1] if header else None
         return ConfigResult(
@@ -50,9 +52,8 @@ def _check_yaml(file: Path, text: str) -> None:
         raise UsageError(f"{file} must hold 'key: value' lines, with a space after each colon.")
     for token in yaml.scan(text):
         if isinstance(token, yaml.ScalarToken) and token.plain and _OCTAL_OR_BASE_60.fullmatch(token.value):
-            read = yaml.safe_load(token.value)
-            if str(read) != token.value.lstrip("+0").rjust(1, "0"):
-                raise UsageError(
-                    f"{file}, line {token.start_mark.line + 1}: YAML reads {token.value} as {read}. "
-                    "Write the plain number, or put text in quotes."
-                )
+            assert token.start_mark is not None
+            raise UsageError(
+                f"{file}, line {token.start_mark.line + 1}: YAML reads {token.value} as "
+                f"{yaml.safe_load(token.value)}. Write the plain number, or put text in quotes."
+            )
