@@ -10,9 +10,10 @@ from torch.utils.data import IterableDataset
 
 from sg.data.base import Data, Task, fingerprint, hold_out
 from sg.data.checks import MAX_CLASSES, require_integer, require_timeout
-from sg.data.loading import Loading, map_tensors, seeded_libraries
+from sg.data.loading import Loading, seeded_libraries
 from sg.data.streaming import IterableSplit, MapSplit
 from sg.errors import UsageError
+from sg.trees import tensors_in
 
 MAX_WORKERS = 256
 COUNTING_SECONDS = 10
@@ -54,7 +55,7 @@ def from_datasets(
 
     probes = {part: split.probe() for part, split in splits.items()}
     x, y = probes["train"]
-    if not (inputs := _tensors(x)):
+    if not (inputs := tensors_in(x)):
         raise UsageError("The x of a sample must be a tensor or an array, or a tuple or dict of them.")
     task = _task(y)
     if task == "regression":
@@ -69,7 +70,7 @@ def from_datasets(
         train=splits["train"],
         val=splits.get("val"),
         test=splits.get("test"),
-        fingerprint=fingerprint({part: len(split) for part, split in splits.items()}, *_tensors(probes)),
+        fingerprint=fingerprint({part: len(split) for part, split in splits.items()}, *tensors_in(probes)),
     )
 
 
@@ -116,9 +117,3 @@ def _task(y: Tensor) -> Task:
             f"A whole-number y must be one label or a sequence, not of shape {tuple(y.shape[1:])}."
         )
     return "classification" if y.ndim == 1 else "language"
-
-
-def _tensors(value: Any) -> list[Tensor]:
-    found: list[Tensor] = []
-    map_tensors(found.append, value)
-    return found

@@ -90,11 +90,12 @@ def plain_or_gzipped(path: Path) -> Path | None:
 @contextmanager
 def reading(path: Path, *format_errors: type[Exception]) -> Iterator[None]:
     """Turn a failure to read `path` into an error that names it."""
+    errors: tuple[type[Exception], ...] = (*_READ_ERRORS, *format_errors)
     try:
         yield
     except UsageError:
         raise
-    except (*_READ_ERRORS, *format_errors) as error:
+    except errors as error:
         raise UsageError(f"{path} is truncated, damaged or unreadable: {error}") from error
 
 

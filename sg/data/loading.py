@@ -2,7 +2,7 @@
 
 import random
 import traceback
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -15,6 +15,7 @@ from torch.utils.data import DataLoader, Dataset, default_collate
 from sg.data.base import Batch
 from sg.errors import UsageError
 from sg.randomness import GENERATOR_LOCK, derive_seed, seeded
+from sg.trees import map_tensors
 
 IGNORED_LABEL = -100  # cross_entropy's ignore_index
 
@@ -32,18 +33,6 @@ def seeded_libraries(*key: object) -> Iterator[None]:
         finally:
             random.setstate(python_state)
             np.random.set_state(numpy_state)
-
-
-def map_tensors(function: Callable[[Tensor], Any], value: Any) -> Any:
-    """Apply `function` inside nested containers. Lists become tuples, since collation lists the tuples."""
-    if isinstance(value, Tensor):
-        return function(value)
-    if isinstance(value, Mapping):
-        return {key: map_tensors(function, item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        items = [map_tensors(function, item) for item in value]
-        return type(value)(*items) if hasattr(value, "_fields") else tuple(items)
-    return value
 
 
 @dataclass(frozen=True)
@@ -105,7 +94,8 @@ class Loading:
             running = iter(loader)
         try:
             for batch in running:
-                yield map_tensors(lambda tensor: tensor.to(device, non_blocking=on_gpu), batch)
+                x, y = map_tensors(lambda tensor: tensor.to(device, non_blocking=on_gpu), batch)
+                yield tuple(x) if isinstance(x, list) else x, y  # a DataLoader turns tuples into lists
         except Exception as error:
             # The workers end with the last reference to `running`, and the traceback holds some.
             del running

@@ -22,7 +22,7 @@ PROBED_SAMPLES = 8
 class MapSplit(Split):
     """The samples of a map-style Dataset that `indices` lists."""
 
-    def __init__(self, dataset: Dataset[Any], indices: Tensor, loading: Loading) -> None:
+    def __init__(self, dataset: Any, indices: Tensor, loading: Loading) -> None:
         self.indices, self.loading = indices, loading
         self._batches = _IndexedBatches(dataset, loading)
 

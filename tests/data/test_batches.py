@@ -167,11 +167,11 @@ def test_iterables_that_never_end_or_never_restart_are_refused(monkeypatch):
 
 
 def test_nested_inputs_keep_their_form_and_floats_mean_regression():
-    data = from_datasets(Mapped(lambda i: ({"a": np.ones(3), "b": (torch.tensor(i), 1)}, i / 2)))
+    data = from_datasets(Mapped(lambda i: ((np.ones(3), {"index": i}), i / 2)))
     assert (data.task, data.input_shape, data.num_outputs) == ("regression", (3,), 1)
     x, y = next(data.train.training_batches(4, seed=0))
-    assert x["a"].dtype == y.dtype == torch.float32 and isinstance(x["b"], tuple)
-    assert torch.equal(y[:, 0] * 2, x["b"][0].float())
+    assert x[0].dtype == y.dtype == torch.float32 and isinstance(x, tuple)
+    assert torch.equal(y[:, 0] * 2, x[1]["index"].float())
 
 
 @pytest.mark.parametrize(
