@@ -33,7 +33,7 @@ def diagnose(model: nn.Module, workers: Sequence["Worker"], value: Any, labels: 
         true = iter(
             torch.autograd.grad(last.stage.loss(value, last.stage.moved(labels)), every, allow_unused=True)
         )
-        measures = {}
+        measures: dict[str, float] = {}
         for worker, activations in zip(early, taps, strict=False):
             gradients = [next(true) for _ in activations]
             if worker.estimate is not None:

@@ -101,7 +101,7 @@ class OneDNNProducts(TorchFunctionMode):
         self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         if function in (F.linear, torch.ops.aten.linear.default) and not kwargs:
-            inputs, weight, bias = (*args, None)[:3]
+            inputs, weight, bias = args[0], args[1], args[2] if len(args) > 2 else None
             plain = inputs.dtype == weight.dtype == torch.float32 and inputs.ndim > 1 and weight.ndim == 2
             if (
                 plain

@@ -115,10 +115,16 @@ class Part:
 @contextmanager
 def _noting_calls(module: nn.Module) -> Iterator[list[bool]]:
     calls: list[bool] = []
+
+    def note(*_: Any) -> None:
+        # Another thread may be running the next batch forward; only a call inside a backward pass counts.
+        if torch._C._current_graph_task_id() != -1:
+            calls.append(True)
+
     with ExitStack() as hooks:
         for each in module.modules():
             if not isinstance(each, torch.jit.ScriptModule):
-                hooks.enter_context(each.register_forward_pre_hook(lambda *_: calls.append(True)))
+                hooks.enter_context(each.register_forward_pre_hook(note))
         yield calls
 
 

@@ -35,6 +35,12 @@ def in_mode(model: nn.Module, *, training: bool) -> Iterator[None]:
 @contextmanager
 def untouched(model: nn.Module, *, training: bool) -> Iterator[None]:
     """Run `model` in the given mode; then restore its modes, its buffers and the random generators."""
+    with kept_buffers(model), in_mode(model, training=training), seeded("trial", device=device_of(model)):
+        yield
+
+
+@contextmanager
+def kept_buffers(model: nn.Module) -> Iterator[None]:
     buffers = [
         (module, name, buffer, buffer.clone())
         for module in model.modules()
@@ -42,8 +48,7 @@ def untouched(model: nn.Module, *, training: bool) -> Iterator[None]:
         if not nn.parameter.is_lazy(buffer)
     ]
     try:
-        with in_mode(model, training=training), seeded("trial", device=device_of(model)):
-            yield
+        yield
     finally:
         for module, name, buffer, saved in buffers:
             # Through .data, so that graphs in flight do not see a new version.
