@@ -50,7 +50,7 @@ class Worker:
         ((value, labels),) = message.values()
         tape = self.stage.forward(number, value, labels, input_gradient=self.sends_gradient, stash=stash)
         result: Result = {"tape": tape, "activation": (detached(tape.value), labels)}
-        if self.stage.is_last and torch.is_grad_enabled():
+        if self.stage.is_last:
             result["metrics"] = {"loss": tape.outputs[0].detach()}
         return result
 

@@ -20,49 +20,63 @@ from sg.trees import detached
 
 
 @dataclass
-class DNI(Method):
-    """Each stage updates at once from its predictor, which learns from the gradient that the next stage returns.
-
-    `backprop_mix` is the share of that gradient in the update; above 0, stages wait for it. The mix is 1 for
-    `warmup_steps`, and then falls linearly to `backprop_mix` over `handover_steps`.
-    """
+class Predicting(Method):
+    """A method with a predictor at each cut."""
 
     predictor: PredictorSpec = "auto"
+    predictor_lr_factor: float = 1.0
+
+    def __post_init__(self) -> None:
+        if self.predictor_lr_factor < 0:
+            raise UsageError("predictor_lr_factor cannot be negative.")
+
+    def workers(self, stages: Sequence[Stage], example: tuple[Any, Any]) -> list[Worker]:
+        cuts = [str(stage.cut) for stage in stages[:-1]]
+        return [self.make_worker(stage, cuts) for stage in stages]
+
+    def make_worker(self, stage: Stage, cuts: Sequence[str]) -> Worker:
+        return DNIWorker(stage, self, cuts)
+
+
+@dataclass
+class DNI(Predicting):
+    """Each stage updates at once from its predictor, which learns from the next stage's gradient.
+
+    `backprop_mix` is the share of that gradient in the update; above 0, stages wait for it. The mix is 1 for
+    `warmup_steps`, and then falls linearly to `backprop_mix` over `handover_steps`. When stages run freely,
+    each replays its last `buffer` inputs while it has no new one.
+    """
+
     backprop_mix: float = 0.0
     warmup_steps: int = 0
     handover_steps: int = 0
-    predictor_lr_factor: float = 1.0
     buffer: int = 8
-    """How many inputs a stage keeps for replay when stages run freely."""
-
-    feedback = ("gradient",)
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         checked_mix(self.backprop_mix)
         checked_buffer(self.buffer)
-        if min(self.warmup_steps, self.handover_steps, self.predictor_lr_factor) < 0:
-            raise UsageError("warmup_steps, handover_steps and predictor_lr_factor cannot be negative.")
-        self.runs_freely = type(self).plan is DNI.plan and self.mix_at(0) == 0
+        if min(self.warmup_steps, self.handover_steps) < 0:
+            raise UsageError("warmup_steps and handover_steps cannot be negative.")
+        self.runs_freely = self.mix_at(0) == 0
 
     def mix_at(self, step: int) -> float:
         handed_over = min(1.0, max(0.0, (step + 1 - self.warmup_steps) / (self.handover_steps + 1)))
         return self.backprop_mix if handed_over == 1 else 1 - handed_over * (1 - self.backprop_mix)
 
-    def workers(self, stages: Sequence[Stage], example: tuple[Any, Any]) -> list[Worker]:
-        cuts = [str(stage.cut) for stage in stages[:-1]]
-        return [self.make_worker(stage, cuts, example) for stage in stages]
-
-    def make_worker(self, stage: Stage, cuts: Sequence[str], example: tuple[Any, Any]) -> Worker:
-        return DNIWorker(stage, self, cuts)
+    def make_worker(self, stage: Stage, cuts: Sequence[str]) -> Worker:
+        return DNIWorker(stage, self, cuts, self.buffer)
 
     def plan(self, turn: Turn) -> Plan:
         if mix := self.mix_at(turn.batch):
             return locked_plan(turn, "blend", (mix,))
-        return _unlocked_plan(turn._replace(batch=0), self.feedback)
+        return unlocked_plan(turn._replace(batch=0), ("gradient",))
 
 
 @lru_cache(maxsize=256)
-def _unlocked_plan(turn: Turn, feedback: tuple[str, ...]) -> Plan:
+def unlocked_plan(turn: Turn, feedback: tuple[str, ...]) -> Plan:
+    """Each stage trains, and sends the `feedback` kinds back for the predictor before it to learn from."""
+
     def answered(stage: int) -> bool:
         return 0 <= stage < turn.stages - 1 and works(turn, stage) and works(turn, stage + 1)
 
@@ -91,13 +105,13 @@ class Guess(NamedTuple):
 
 
 class DNIWorker(ReplayingWorker):
-    def __init__(self, stage: Stage, method: DNI, cuts: Sequence[str]) -> None:
-        super().__init__(stage, method.buffer)
+    def __init__(self, stage: Stage, method: Predicting, cuts: Sequence[str], buffer: int = 1) -> None:
+        super().__init__(stage, buffer)
         if stage.cut is not None:
             factory = factory_for(method.predictor, stage.cut, cuts)
             self.predictor = CutPredictor(stage.sites, factory, stage.part.settings.seed)
             self.part = stage.add("predictor", self.predictor, method.predictor_lr_factor)
-            self.estimate = self._estimate
+            self.estimate = self.synthetic
 
     def guess(self, number: int, activations: Sequence[Tensor], labels: Any, stash: bool = False) -> Guess:
         prediction = self.part.call(number, self.predictor, activations, labels, stash=stash)
@@ -109,7 +123,7 @@ class DNIWorker(ReplayingWorker):
         if self.stage.is_last:
             return super().backward(number, tape)
         if gradient is None:
-            guess = self.guess(number, detached(tape.outputs), tape.labels, stash=torch.is_grad_enabled())
+            guess = self.guess(number, detached(tape.outputs), tape.labels, stash=True)
             return {**self.backward(number, tape, guess.synthetic), "guess": guess}
         # Reported at once, so that a non-finite gradient is caught on the step that used it.
         size = torch.nn.utils.get_total_norm([each for each in gradient if each is not None], foreach=False)
@@ -127,7 +141,7 @@ class DNIWorker(ReplayingWorker):
         lesson, _ = self.part.gradients(number, [loss * self.stage.loss_scale])
         return {"lesson": lesson, "metrics": {f"cut/{self.stage.cut}/predictor_loss": error.detach()}}
 
-    def error(self, guess: Guess, gradient: Gradients) -> Tensor:
+    def error(self, guess: Guess, gradient: Gradients, **feedback: Tensor) -> Tensor:
         return self.predictor.error(guess.prediction, gradient, guess.weight)
 
     def learn(self, number: int, lesson: Gradients) -> Result:
@@ -138,6 +152,10 @@ class DNIWorker(ReplayingWorker):
         graded = self.grade(number, guess, gradient)
         return merged(graded, self.learn(number, graded["lesson"]))
 
+    def relearn(self, number: int, seen: tuple[Sequence[Tensor], Any], gradient: Gradients) -> Result:
+        """Learn with a fresh forward pass, where no guess was made for these activations."""
+        return self.learn_now(number, self.guess(number, detached(seen[0]), seen[1]), gradient)
+
     def blend(self, number: int, mix: float, tape: Tape, gradient: Gradients) -> Result:
         """BP(λ): update from the mixture, and pass it down."""
         guess = self.guess(number, detached(tape.outputs), tape.labels)
@@ -145,6 +163,6 @@ class DNIWorker(ReplayingWorker):
         mixture = [None if true is None else mixed(ours, true, mix) for ours, true in pairs]
         return merged(self.backward(number, tape, mixture), self.learn_now(number, guess, gradient))
 
-    def _estimate(self, activations: Sequence[Tensor], labels: Any) -> list[Tensor]:
+    def synthetic(self, activations: Sequence[Tensor], labels: Any, number: int = 0) -> list[Tensor]:
         with torch.no_grad():
-            return self.guess(0, activations, labels).synthetic
+            return self.guess(number, activations, labels).synthetic

@@ -8,7 +8,11 @@ from torch import Tensor, nn
 from sg.errors import UsageError
 from sg.predictors.site import Site
 
-_POOLS = {3: nn.AdaptiveAvgPool1d, 4: nn.AdaptiveAvgPool2d, 5: nn.AdaptiveAvgPool3d}
+_POOLS: dict[int, type[nn.Module]] = {
+    3: nn.AdaptiveAvgPool1d,
+    4: nn.AdaptiveAvgPool2d,
+    5: nn.AdaptiveAvgPool3d,
+}
 
 
 class Critic(nn.Module):
@@ -20,9 +24,16 @@ class Critic(nn.Module):
 
     conditioned = True
 
-    def __init__(self, site: Site, hidden: int = 128, label_weight: float = 1.0, grid: int = 4) -> None:
+    def __init__(
+        self,
+        site: Site,
+        hidden: int = 128,
+        label_weight: float = 1.0,
+        grid: int = 4,
+        outputs: int | None = None,
+    ) -> None:
         super().__init__()
-        outputs = site.regression_width or site.num_classes
+        outputs = outputs or site.regression_width or site.num_classes
         if outputs is None:
             raise UsageError(
                 f"The critic at cut '{site.cut}' needs labels: give num_classes or regression=True."
@@ -54,18 +65,20 @@ class Critic(nn.Module):
             (gradient,) = torch.autograd.grad(losses.sum(), activation, create_graph=learning)
         return gradient, losses
 
+    def error_weight(self, activation: Tensor) -> Tensor | float:
+        """The gradient through a norm grows as the activation shrinks. This undoes that."""
+        if self.norm is None:
+            return 1.0
+        return activation.square().mean(tuple(range(1 + self.per_token, activation.ndim)), keepdim=True)
+
     def losses(self, activation: Tensor, labels: Tensor) -> Tensor:
+        return sample_losses(self.output(activation), labels, self.regression)
+
+    def output(self, activation: Tensor) -> Tensor:
         features = self._summary(activation)
         if self.norm is not None:
             features = self.norm(features)
-        output = self.direct(features)
-        if self.deep is not None:
-            output = output + self.deep(features)
-        if self.per_token:
-            labels = labels.flatten(0, 1)
-        if self.regression:
-            return reduce((output - labels).square(), "rows width -> rows", "mean")
-        return F.cross_entropy(output, labels, reduction="none")
+        return self.direct(features) if self.deep is None else self.direct(features) + self.deep(features)
 
     def _summary(self, activation: Tensor) -> Tensor:
         """One row of features for each label."""
@@ -76,3 +89,12 @@ class Critic(nn.Module):
         if activation.ndim > 2:
             return reduce(activation, "batch ... features -> batch features", "mean")
         return activation if activation.ndim == 2 else activation.unsqueeze(1)
+
+
+def sample_losses(output: Tensor, labels: Tensor, regression: bool) -> Tensor:
+    """The default loss for each sample or token."""
+    rows = rearrange(output, "... width -> (...) width") if output.ndim > 1 else output.unsqueeze(1)
+    if regression:
+        return reduce((rows - labels.reshape(rows.shape)).square(), "rows width -> rows", "mean")
+    labels = labels.reshape(rows.shape) if labels.is_floating_point() else labels.flatten().long()
+    return F.cross_entropy(rows, labels, reduction="none")

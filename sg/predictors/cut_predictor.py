@@ -18,6 +18,8 @@ class Prediction(NamedTuple):
 
     gradients: list[Tensor]
     losses: list[Tensor | None]
+    units: list[Tensor | float]
+    """Weights on the squared error that make it near 1, so that plain SGD can train the predictor too."""
 
 
 class CutPredictor(nn.Module):
@@ -44,7 +46,7 @@ class CutPredictor(nn.Module):
 
     def forward(self, activations: Sequence[Tensor], labels: Any) -> Prediction:
         """Pass detached activations, so that the predictor's loss cannot reach the model."""
-        prediction = Prediction([], [])
+        prediction = Prediction([], [], [])
         dtype = next((parameter.dtype for parameter in self.parameters()), None)
         inputs = [activation.to(dtype or activation.dtype) for activation in activations]
         for member, activation, aligned in zip(
@@ -60,6 +62,8 @@ class CutPredictor(nn.Module):
                 )
             prediction.gradients.append(gradient.to(torch.promote_types(activation.dtype, torch.float32)))
             prediction.losses.append(loss)
+            weigh = getattr(member, "error_weight", None)
+            prediction.units.append(weigh(activation.detach()) if weigh else 1.0)
         return prediction
 
     def terms(self, activations: Sequence[Tensor]) -> int:
@@ -73,11 +77,15 @@ class CutPredictor(nn.Module):
         self, prediction: Prediction, targets: Sequence[Tensor | None], weight: Tensor | float
     ) -> Tensor:
         """The mean squared distance from each sample's target, given one sample's `weight` in the loss."""
-        errors = [
-            F.mse_loss(gradient, target.to(gradient.dtype) / weight, reduction="sum")
-            for gradient, target in zip(prediction.gradients, targets, strict=True)
-            if target is not None
-        ]
+        errors = []
+        for gradient, unit, target in zip(prediction.gradients, prediction.units, targets, strict=True):
+            if target is None:
+                continue
+            target = target.to(gradient.dtype) / weight
+            if isinstance(unit, Tensor):
+                errors.append((F.mse_loss(gradient, target, reduction="none") * unit).sum())
+            else:
+                errors.append(F.mse_loss(gradient, target, reduction="sum") * unit)
         return sum(errors[1:], errors[0]) / self.terms(prediction.gradients)
 
     def with_label_loss(self, loss: Tensor, prediction: Prediction) -> Tensor:

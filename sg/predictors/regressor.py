@@ -32,6 +32,9 @@ class Regressor(nn.Module):
     def regress(self, features: Tensor, labels: Tensor | None) -> Tensor:
         raise NotImplementedError
 
+    def error_weight(self, activation: Tensor) -> float:
+        return self.gain**-2
+
     def output_scale(self, fan_in: int) -> float:
         return self.gain / fan_in**0.5 if self.normalize else 1.0
 

@@ -1,0 +1,2 @@
+_target_: sg.methods.Delayed
+recompute: false

@@ -1,0 +1,3 @@
+_target_: sg.methods.SGProp
+alpha: 0.01
+predictor_lr_factor: 1.0

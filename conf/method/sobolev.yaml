@@ -1,0 +1,6 @@
+_target_: sg.methods.Sobolev
+gradient_weight: 1.0
+value_weight: 1.0
+hidden: 128
+grid: 4
+predictor_lr_factor: 1.0

@@ -1,0 +1,61 @@
+"""Delayed true gradients: DDG and Features Replay (Huo et al. 2018, both)."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from sg.engine.schedule import Op, Plan, Turn
+from sg.engine.stage import Stage, Tape
+from sg.injection.probe import kept_buffers
+from sg.methods.base import Gradients, Method, Result, Worker, forward_op, to_previous
+
+
+@dataclass
+class Delayed(Method):
+    """A stage with n stages after it updates from the gradient of the batch n x delay steps back.
+
+    That is the exact gradient at the weights that made the batch's forward pass (DDG). With `recompute`, the
+    stage keeps only its input, and runs forward again with its current weights (Features Replay).
+    """
+
+    recompute: bool = False
+
+    def workers(self, stages: Sequence[Stage], example: tuple[Any, Any]) -> list[Worker]:
+        return [_DelayedWorker(stage) for stage in stages]
+
+    def plan(self, turn: Turn) -> Plan:
+        last = turn.stages - 1
+        first, kept = ("keep_input", "input") if self.recompute else ("keep_weights", "tape")
+        ops = [forward_op(turn, stage, first, (kept, stage)) for stage in range(last)]
+        ops.append(forward_op(turn, last, "train", *to_previous(last, "gradient")))
+        for stage in reversed(range(last)):
+            lag, back = (last - stage) * turn.delay, to_previous(stage, "gradient")
+            if self.recompute:
+                ops.append(Op(stage, "run_again", ("input", "gradient"), back, lag=lag))
+            else:
+                ops.append(
+                    Op(stage, "differentiate", ("tape", "gradient"), (("update", stage), *back), slack=lag)
+                )
+                ops.append(Op(stage, "apply", ("update",), lag=lag))
+        return tuple(ops)
+
+
+class _DelayedWorker(Worker):
+    def keep_weights(self, number: int, **message: Any) -> Result:
+        return self.forward(number, stash=True, **message)
+
+    def differentiate(self, number: int, tape: Tape, gradient: Gradients) -> Result:
+        update, before = self.stage.part.gradients(number, tape.outputs, gradient, tape.inputs)
+        return {"update": update, "gradient": before}
+
+    def apply(self, number: int, update: Gradients) -> Result:
+        self.stage.part.learner.apply(update)
+        return {}
+
+    def keep_input(self, number: int, **message: Any) -> Result:
+        return {**self.coast(number, **message), "input": next(iter(message.values()))}
+
+    def run_again(self, number: int, input: Any, gradient: Gradients) -> Result:
+        # The same batch number gives the same dropout masks. BatchNorm must not count the batch twice.
+        with kept_buffers(self.stage.part.module):
+            return self.backward(number, self.forward(number, activation=input)["tape"], gradient)

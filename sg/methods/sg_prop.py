@@ -1,0 +1,38 @@
+"""SG+prop (Czarnecki et al. 2017, Understanding Synthetic Gradients)."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from sg.engine.schedule import Plan, Turn
+from sg.engine.stage import Stage, Tape
+from sg.methods.base import Gradients, Result, Worker, locked_plan, merged
+from sg.methods.dni import DNIWorker, Predicting
+
+
+@dataclass
+class SGProp(Predicting):
+    """A stage descends its synthetic gradient plus `alpha` times the gradient of the predictor's own error.
+
+    So it also learns to be predictable. The error needs the next stage's gradient, so stages wait for it.
+    """
+
+    alpha: float = 0.01
+
+    def make_worker(self, stage: Stage, cuts: Sequence[str]) -> Worker:
+        return _PropagatingWorker(stage, self, cuts)
+
+    def plan(self, turn: Turn) -> Plan:
+        return locked_plan(turn, "propagate", (self.alpha,))
+
+
+class _PropagatingWorker(DNIWorker):
+    def propagate(self, number: int, alpha: float, tape: Tape, gradient: Gradients) -> Result:
+        leaves = [output.detach().requires_grad_() for output in tape.outputs]
+        guess = self.guess(number, leaves, tape.labels)
+        error = self.error(guess, gradient) * self.stage.loss_scale
+        _, slopes = self.part.gradients(number, [error], inputs=leaves)
+        pairs = zip(guess.synthetic, slopes, strict=True)
+        signal = [ours if slope is None else ours + alpha * slope for ours, slope in pairs]
+        return merged(
+            self.backward(number, tape, signal), self.relearn(number, (leaves, tape.labels), gradient)
+        )

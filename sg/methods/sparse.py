@@ -1,0 +1,65 @@
+"""Sparse updates (Jaderberg et al. 2017)."""
+
+import random
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from sg.engine.schedule import Op, Plan, Turn
+from sg.engine.stage import Stage, Tape
+from sg.errors import UsageError
+from sg.methods.base import Result, Worker, forward_op, to_previous
+from sg.methods.dni import DNIWorker, Predicting
+from sg.randomness import derive_seed
+from sg.trees import detached
+
+
+@dataclass
+class Sparse(Predicting):
+    """Every stage runs forward. Then, in random order, each updates with probability `p`.
+
+    A predictor learns only when the stage after it updates. At delay 0 the order matters: if that stage goes
+    first, the predictor has learned from this very batch by the time that it is asked.
+    """
+
+    p: float = 0.2
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not 0 < self.p <= 1:
+            raise UsageError(f"p must be above 0 and at most 1, not {self.p}.")
+
+    def updating(self, turn: Turn) -> list[int]:
+        """The stages that update on this batch, in their order."""
+        draws = random.Random(derive_seed(turn.seed, "updating", turn.batch))
+        return [stage for stage in draws.sample(range(turn.stages), turn.stages) if draws.random() < self.p]
+
+    def make_worker(self, stage: Stage, cuts: Sequence[str]) -> Worker:
+        return SparseWorker(stage, self, cuts)
+
+    def plan(self, turn: Turn) -> Plan:
+        updating = self.updating(turn)
+        ops = []
+        for stage in range(turn.stages):
+            kept = [("tape", stage)] * (stage in updating) + [("seen", stage)] * (stage + 1 in updating)
+            ops.append(forward_op(turn, stage, "look", *kept, args=(stage in updating,)))
+        for stage in updating:
+            ops.append(Op(stage, "update", ("tape",), to_previous(stage, "gradient")))
+            if stage:
+                ops.append(Op(stage - 1, "relearn", ("seen", "gradient"), lag=turn.delay))
+        return tuple(ops)
+
+
+class SparseWorker(DNIWorker):
+    def look(self, number: int, updates: bool, **message: Any) -> Result:
+        with torch.set_grad_enabled(updates):
+            result = self.forward(number, **message)
+        tape = result["tape"]
+        return {**result, "seen": (detached(tape.outputs), tape.labels)}
+
+    def update(self, number: int, tape: Tape) -> Result:
+        if self.stage.is_last:
+            return self.backward(number, tape)
+        return self.backward(number, tape, self.synthetic(detached(tape.outputs), tape.labels, number))

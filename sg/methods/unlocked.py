@@ -1,0 +1,91 @@
+"""Complete unlock (Jaderberg et al. 2017): synthetic inputs as well as synthetic gradients."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from sg.engine.schedule import BATCH, Op, Plan, Turn
+from sg.engine.stage import Stage
+from sg.errors import UsageError
+from sg.injection.probe import untouched
+from sg.methods.base import Result, Worker, merged, to_previous
+from sg.methods.sparse import Sparse, SparseWorker
+from sg.randomness import seeded
+from sg.trees import detached
+
+
+@dataclass
+class Unlocked(Sparse):
+    """Each stage predicts its own input from the data, so it waits for neither direction.
+
+    With probability `p` a stage runs forward and backward. Its output then teaches the next stage's input
+    model, and the gradient at its input teaches the predictor before it. Evaluation uses the real chain.
+    """
+
+    p: float = 1.0
+    input_hidden: int = 256
+    input_depth: int = 1
+
+    def workers(self, stages: Sequence[Stage], example: tuple[Any, Any]) -> list[Worker]:
+        value = data = example[0]
+        if self.input_hidden < 1 or not 0 <= self.input_depth <= 64:
+            raise UsageError("An input model needs input_hidden >= 1 and an input_depth of 0 to 64.")
+        for stage, after in pairwise(stages):
+            with untouched(stage.part.module, training=True), torch.no_grad():
+                value = stage.run_module(value.clone() if isinstance(value, Tensor) else value)
+            if not (isinstance(value, Tensor) and isinstance(data, Tensor) and data.is_floating_point()):
+                raise UsageError("Synthetic inputs need floating-point data, and one tensor at each cut.")
+            with seeded(stage.part.settings.seed, "input model", stage.cut):
+                after.add("input model", self._input_model(data, value), self.predictor_lr_factor)
+        return super().workers(stages, example)
+
+    def _input_model(self, data: Tensor, activation: Tensor) -> nn.Module:
+        layers: list[nn.Module] = [nn.Flatten()]
+        width = math.prod(data.shape[1:])
+        for _ in range(self.input_depth):
+            layers += [nn.Linear(width, self.input_hidden), nn.LayerNorm(self.input_hidden), nn.ReLU()]
+            width = self.input_hidden
+        shape = tuple(activation.shape[1:])
+        return nn.Sequential(*layers, nn.Linear(width, math.prod(shape)), nn.Unflatten(1, shape))
+
+    def make_worker(self, stage: Stage, cuts: Sequence[str]) -> Worker:
+        return _UnlockedWorker(stage, self, cuts)
+
+    def plan(self, turn: Turn) -> Plan:
+        ops = []
+        for stage in self.updating(turn):
+            onward = (("example", stage + 1),) if stage + 1 < turn.stages else ()
+            ops.append(Op(stage, "alone", (BATCH,), (*onward, *to_previous(stage, "seen", "gradient"))))
+            if onward:
+                ops.append(Op(stage + 1, "imitate", ("example",), lag=turn.delay))
+            if stage:
+                ops.append(Op(stage - 1, "relearn", ("seen", "gradient"), lag=turn.delay))
+        return tuple(ops)
+
+
+class _UnlockedWorker(SparseWorker):
+    def alone(self, number: int, batch: tuple[Tensor, Any]) -> Result:
+        value, labels = batch
+        if self.stage.index:
+            with torch.no_grad():
+                value = self._synthetic_input(number, value)
+        result = self.forward(number, activation=(value, labels))
+        result = merged(result, self.update(number, result["tape"]))
+        return {**result, "example": (batch[0], detached(result["tape"].value)), "seen": ([value], labels)}
+
+    def imitate(self, number: int, example: tuple[Tensor, Tensor]) -> Result:
+        part = self.stage.helpers["input model"]
+        guess = self._synthetic_input(number, example[0])
+        error = F.mse_loss(guess, example[1].to(guess.dtype))
+        part.learner.apply(part.gradients(number, [error])[0])
+        return {"metrics": {f"stage/{self.stage.index}/input_loss": error.detach()}}
+
+    def _synthetic_input(self, number: int, data: Tensor) -> Tensor:
+        part = self.stage.helpers["input model"]
+        return part.call(number, part.module, data)

@@ -1,0 +1,58 @@
+from functools import partial
+
+import pytest
+import torch
+from torch import nn
+
+from sg import methods
+from sg.engine import kernels
+from sg.engine.learner import Learner
+from sg.models import FCN
+from tests.networks import engine_for
+
+
+def trained(predictor, **options):
+    torch.manual_seed(0)
+    model = FCN((256,), 10, layers=3, activation="tanh")
+    data = [(torch.randn(128, 256), torch.randint(10, (128,))) for _ in range(4)]
+    engine = engine_for(
+        model, data, methods.DNI(predictor), optimizer=partial(torch.optim.SGD, lr=0.05), **options
+    )
+    engine.run(data)
+    return torch.cat(
+        [
+            (after - before).flatten()
+            for after, before in zip(engine.model.parameters(), model.parameters(), strict=True)
+        ]
+    )
+
+
+@pytest.mark.parametrize("predictor", ["linear", "mlp", "critic"])
+def test_onednn_products_give_the_reference_update(predictor, monkeypatch):
+    calls, product = [], kernels._onednn_product
+    monkeypatch.setattr(kernels, "_onednn_product", lambda *args: calls.append(1) or product(*args))
+    expected = trained(predictor)
+    assert not calls
+    assert (trained(predictor, kernels="onednn") - expected).norm() < 1e-3 * expected.norm()
+    assert calls
+
+
+@pytest.mark.parametrize("predictor", ["linear", "critic"])
+def test_bf16_stays_close_to_fp32(predictor):
+    expected = trained(predictor)
+    assert 0 < (trained(predictor, precision="bf16") - expected).norm() < 0.05 * expected.norm()
+
+
+def test_the_measured_choice_is_remembered(tmp_path, monkeypatch):
+    monkeypatch.setattr(kernels, "user_cache_path", lambda name: tmp_path)
+    answers = iter(["onednn", "default"])
+    monkeypatch.setattr(kernels, "_measure", answers.__next__)
+    assert [kernels._remembered_choice.__wrapped__() for _ in range(2)] == ["onednn", "onednn"]
+
+
+def test_a_fused_optimiser_gets_gradients_in_the_parameters_layout():
+    layer = nn.Linear(3, 3, bias=False)
+    gradient, before = torch.arange(9.0).reshape(3, 3).T, layer.weight.detach().clone()
+    learner = Learner(layer, partial(torch.optim.SGD, lr=1.0))
+    learner.apply([gradient])
+    torch.testing.assert_close(layer.weight.detach(), before - gradient)
