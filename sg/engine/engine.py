@@ -18,7 +18,7 @@ from sg.engine.job import Job, Messages
 from sg.engine.kernels import resolve_kernels
 from sg.engine.learner import OptimizerFactory
 from sg.engine.order import Order
-from sg.engine.part import Settings
+from sg.engine.part import Settings, gathered
 from sg.engine.schedule import MAX_DELAY, Plan, Schedule, Turn
 from sg.engine.splitting import Chain, split
 from sg.engine.state import FORMAT_VERSION, load_stages, stage_state
@@ -125,7 +125,14 @@ class Engine:
         end = math.inf if steps is None else self.step + steps
         feed = Feed(iter(batches), schedule, self.stages, end, stop, self.order.admit)
         job = Job(
-            self.workers, self._mailbox, feed.next_tick, self._rate_at, self.order.decides, self.timeline
+            self.workers,
+            self._mailbox,
+            feed.next_tick,
+            self._rate_at,
+            self.order.decides,
+            self.timeline,
+            first_step=self.step,
+            plan_of=self._plan,
         )
         self._failed = True
         with torch.enable_grad():
@@ -141,7 +148,12 @@ class Engine:
     @contextmanager
     def evaluating(self) -> Iterator[None]:
         """Eval mode, no gradients, and the engine's precision."""
-        with in_mode(self.model, training=False), torch.no_grad(), self._settings.precision(self.device):
+        with (
+            in_mode(self.model, training=False),
+            torch.no_grad(),
+            self._settings.precision(self.device),
+            gathered([stage.part for stage in self.stages]),
+        ):
             yield
 
     def predict(self, inputs: Any) -> Any:

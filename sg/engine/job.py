@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 from torch import Tensor
 
-from sg.engine.schedule import Key, Task
+from sg.engine.schedule import Key, Plan, Task
 from sg.engine.timeline import Timeline
 from sg.errors import NonFiniteError, StageError
 
@@ -42,6 +42,9 @@ class Job:
     rate_at: Callable[[int], float]
     free_running: bool = False
     timeline: Timeline | None = None
+    first_step: int = field(kw_only=True)
+    plan_of: Callable[[int], Plan] = field(kw_only=True)
+    """The whole plan of a batch whose tick has been taken."""
     reports: list[tuple[Task, str, Tensor | float]] = field(default_factory=list)
 
     def ticks(self) -> Iterator[Tick]:
@@ -93,7 +96,7 @@ class Job:
         read = iter(torch.stack([each.to(on_device[0]) for each in on_device]).tolist() if on_device else ())
         results: dict[str, list[float]] = defaultdict(list)
         for task, name, value in reports:
-            results[name].append(self._finite(task, name, next(read)) if isinstance(value, Tensor) else value)
+            results[name].append(self._finite(task, name, next(read) if isinstance(value, Tensor) else value))
         return dict(results)
 
     def _finite(self, task: Task, name: str, value: float) -> float:

@@ -21,6 +21,15 @@ class Learner:
         self._groups = self.optimizer.param_groups if self.optimizer else []
         self._base_rates = [float(group["lr"]) * rate_factor for group in self._groups]
         self._factor: float | None = None
+        self.capturable = self.optimizer is None or _make_capturable(self.optimizer)
+        """Whether a CUDA graph can hold the update and still follow the rate."""
+
+    def follow_parameters(self) -> None:
+        """Move the rates and moments to where the parameters now are."""
+        for group in self._groups:
+            if isinstance(group["lr"], Tensor):
+                group["lr"] = group["lr"].to(group["params"][0].device)
+        self.load_state_dict(self.state_dict())
 
     def set_rate(self, factor: float) -> None:
         if factor == self._factor:
@@ -54,6 +63,28 @@ class Learner:
             self._groups = self.optimizer.param_groups
 
 
+def _make_capturable(optimizer: Optimizer) -> bool:
+    """Keep the rate and the step count on the GPU. This is done for every executor, since it affects rounding."""
+    groups = optimizer.param_groups
+    # Another library's optimiser may not take a tensor as its rate.
+    known = type(optimizer).__module__.startswith("torch.optim.")
+    fused_sgd = isinstance(optimizer, torch.optim.SGD) and all(group["fused"] for group in groups)
+    on_gpu = all(group["params"] and _on_gpu(group["params"][0]) for group in groups)
+    if not (known and on_gpu and (fused_sgd or "capturable" in optimizer.defaults)):
+        return False
+    for group in groups:
+        group["lr"] = torch.tensor(float(group["lr"]), dtype=torch.float32, device=group["params"][0].device)
+        if not fused_sgd:
+            group["capturable"] = True
+    # It would warn about each step that runs outside a graph.
+    optimizer._warned_capturable_if_run_uncaptured = True
+    return True
+
+
+def _on_gpu(parameter: Tensor) -> bool:
+    return parameter.is_cuda
+
+
 def _fastest(factory: OptimizerFactory, parameters: Sequence[nn.Parameter]) -> OptimizerFactory:
     """The fused form of a PyTorch optimiser class, unless the user has chosen a form."""
     kind = factory.func if isinstance(factory, partial) else factory
@@ -61,6 +92,8 @@ def _fastest(factory: OptimizerFactory, parameters: Sequence[nn.Parameter]) -> O
     fusable = inspect.isclass(kind) and "fused" in inspect.signature(kind).parameters
     if not fusable or {"fused", "foreach", "differentiable"} & set(chosen):
         return factory
+    if kind is torch.optim.Adagrad and _on_gpu(parameters[0]):
+        return factory  # not every supported PyTorch has its fused kernel for CUDA
     if not all(parameter.is_floating_point() and parameter.is_contiguous() for parameter in parameters):
         return factory
     return partial(factory, fused=True)  # type: ignore[call-arg]

@@ -1,7 +1,7 @@
 """Runs one module with the engine's precision, kernels and random numbers."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -15,6 +15,13 @@ from sg.errors import UsageError
 from sg.randomness import generator_states, seeded
 
 
+Seeding = Callable[["Part", str, int], AbstractContextManager[None]]
+
+
+def seeded_call(part: "Part", phase: str, batch: int) -> AbstractContextManager[None]:
+    return seeded(*part.seed_key(phase, batch), device=part.device)
+
+
 @dataclass
 class Settings:
     """What all parts of an engine share."""
@@ -25,6 +32,16 @@ class Settings:
     onednn: bool = False
     seed_every_call: bool = True
     """Concurrent executors turn this off: seeding takes a lock, so they seed only the parts that draw."""
+    seeding: Seeding = seeded_call
+
+    @contextmanager
+    def seeded_by(self, seeding: Seeding) -> Iterator[None]:
+        """Seed the parts in another way for a while: a CUDA graph needs its seeds from outside."""
+        before, self.seeding = self.seeding, seeding
+        try:
+            yield
+        finally:
+            self.seeding = before
 
     def precision(self, device: torch.device) -> Any:
         # The cast cache would hide an optimiser step from the next forward pass.
@@ -56,6 +73,17 @@ class Part:
         return {
             each.untyped_storage().data_ptr() for each in (*self.module.parameters(), *self.module.buffers())
         }
+
+    def move(self, device: torch.device) -> None:
+        """Every tensor keeps its identity, since the model and its traced pieces share them."""
+        for tensor in (*self.module.parameters(), *self.module.buffers()):
+            tensor.data = tensor.data.to(device)
+        self.device = device
+        self.learner.follow_parameters()
+        vars(self).pop("storages", None)
+
+    def seed_key(self, phase: str, batch: int) -> tuple[object, ...]:
+        return self.settings.seed, self.name, phase, batch
 
     def call(self, batch: int, function: Callable[..., Any], *args: Any, stash: bool = False) -> Any:
         """Run `function`, which uses the module. With `stash`, later updates do not affect its backward pass."""
@@ -95,7 +123,7 @@ class Part:
 
     @contextmanager
     def _random(self, phase: str, batch: int) -> Iterator[None]:
-        with seeded(self.settings.seed, self.name, phase, batch, device=self.device):
+        with self.settings.seeding(self, phase, batch):
             if phase in self.draws:
                 yield
                 return
@@ -110,6 +138,21 @@ class Part:
             # Checkpointing sets the shared generator while it recomputes, and then hides that it did.
             moved = not all(map(torch.equal, before, generator_states(self.device)))
             self.draws[phase] = moved or bool(recomputed)
+
+
+@contextmanager
+def gathered(parts: Sequence[Part]) -> Iterator[None]:
+    """Copy the parts to the first one's device for a while, so that the model can run in one piece."""
+    home = parts[0].device
+    away = [part.module for part in parts if part.device != home]
+    originals = [(each, each.data) for module in away for each in (*module.parameters(), *module.buffers())]
+    try:
+        for tensor, data in originals:
+            tensor.data = data.to(home)
+        yield
+    finally:
+        for tensor, data in originals:
+            tensor.data = data
 
 
 @contextmanager

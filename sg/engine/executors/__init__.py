@@ -2,6 +2,7 @@
 
 from sg.engine.executors.base import Executor
 from sg.engine.executors.serial import Serial
+from sg.engine.executors.streams import Streams
 from sg.engine.executors.threads import Threads
 
-__all__ = ["Executor", "Serial", "Threads"]
+__all__ = ["Executor", "Serial", "Streams", "Threads"]

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 
 from sg.engine import executors
-from sg.engine.executors import Executor, Serial, Threads
+from sg.engine.executors import Executor, Serial, Streams, Threads
 from sg.engine.schedule import Plan, overlaps
 from sg.errors import unknown
 
@@ -25,6 +25,8 @@ def choose_executor(
         return kinds[choice]()
     if choice != "auto":
         raise unknown("executor", choice, ["auto", *kinds])
+    if device.type == "cuda" and not free:
+        return Streams()
     total = sum(costs)
     worthwhile = total >= _SMALLEST_STAGE * len(costs) and max(costs) <= _LARGEST_SHARE * total
     if device.type == "cpu" and torch.get_num_threads() > 1 and (free or (overlaps(plan) and worthwhile)):

@@ -1,0 +1,98 @@
+"""Stages side by side on one or more GPUs."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from sg.engine.executors.base import Executor
+from sg.engine.executors.streams.cuda import Cuda
+from sg.engine.executors.streams.fingerprints import python_state
+from sg.engine.executors.streams.graphs import Graphs
+from sg.engine.executors.streams.lanes import Lanes, spread
+from sg.engine.executors.streams.launcher import Launcher
+from sg.engine.job import Job
+from sg.errors import UsageError
+
+if TYPE_CHECKING:
+    from sg.methods.base import Worker
+
+
+class Streams(Executor):
+    """One CUDA stream for each stage. With `graphs`, each stage that allows it is captured and replayed.
+
+    `devices` spreads the stages over GPUs, in order and evenly. `concurrent=False` puts all the stages of a
+    GPU on one stream, as a baseline.
+    """
+
+    name = "streams"
+    cuda = Cuda()
+
+    def __init__(
+        self,
+        graphs: bool = True,
+        devices: Sequence[int | str | torch.device] | None = None,
+        concurrent: bool = True,
+    ) -> None:
+        if devices is not None and (
+            isinstance(devices, str) or not isinstance(devices, Sequence) or not devices
+        ):
+            raise UsageError(f"executor.devices must be a list of GPUs, such as [0,1], not {devices!r}.")
+        self.graphs, self.devices, self.concurrent = graphs, devices, concurrent
+        self._workers: Sequence[Worker] = ()
+        self._lanes: Lanes | None = None
+        self._graphs: Graphs | None = None
+
+    def attach(self, workers: Sequence["Worker"]) -> None:
+        self.close()
+        names = self.devices or [worker.stage.part.device for worker in workers]
+        if len(names) > len(workers):
+            raise UsageError(f"executor.devices names {len(names)} GPUs for {len(workers)} stages.")
+        devices = spread([self.cuda.device(name) for name in names], len(workers))
+        for worker, device in zip(workers, devices, strict=True):
+            if self.cuda.device(worker.stage.part.device) != device:
+                for part in worker.stage.parts:
+                    part.move(device)
+                worker.memory = worker.stage.moved(worker.memory)
+        if self._lanes is None or self._lanes.devices != devices:
+            self._lanes = Lanes(self.cuda, devices, self.concurrent)
+        self._workers = workers
+        self._graphs = Graphs(self._lanes, workers) if self.graphs else None
+
+    def run(self, job: Job) -> None:
+        if job.free_running:
+            raise UsageError(
+                "Stages run freely by timing on executor=threads only. A recorded order replays on any executor."
+            )
+        assert self._lanes is not None
+        # A stage may let go of a tensor from the caller's stream, such as a buffer, while it still reads it.
+        held = [python_state(worker) for worker in job.workers]
+        if self._graphs is not None:
+            self._graphs.verify(held)
+        with self._lanes.open():
+            launcher = Launcher(job, self._lanes, self._graphs)
+            for batch, tick in enumerate(job.ticks(), job.first_step):
+                launcher.submit(tick, batch)
+            launcher.settle()
+        del held
+
+    def describe(self) -> dict[str, Any]:
+        """`graphs` lists the captured stages, and `eager` gives the reason for each of the others."""
+        assert self._lanes is not None
+        graphs, names = self._graphs, [worker.stage.name for worker in self._workers]
+        captured = sorted(graphs.captured) if graphs else []
+        return {
+            "name": self.name,
+            "streams": len(self._lanes.streams),
+            "devices": [str(device) for device in self._lanes.devices],
+            "graphs": [names[stage] for stage in captured],
+            "eager": {
+                name: graphs.obstacles.get(stage, graphs.idle_reason) if graphs else "graphs are off"
+                for stage, name in enumerate(names)
+                if stage not in captured
+            },
+        }
+
+    def close(self) -> None:
+        if self._graphs is not None:
+            self._graphs.drop()

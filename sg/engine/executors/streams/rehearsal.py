@@ -1,0 +1,120 @@
+"""Watches real, eager steps to learn whether a graph could stand in for them."""
+
+import random
+from collections.abc import Hashable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from sg.engine.executors.streams.buffers import blanks
+from sg.engine.executors.streams.cuda import Cuda
+from sg.engine.executors.streams.fingerprints import first_difference, form, python_state
+from sg.engine.job import Job, Messages, Metrics
+from sg.engine.part import Part, seeded_call
+from sg.engine.schedule import Task
+from sg.engine.stage import Stage
+from sg.trees import tensors_in
+
+aten = torch.ops.aten
+_INDEXING = (aten.index, aten.index_put, aten.index_put_, aten._index_put_impl_)
+_CUDNN_RNN_DROPOUT = 11
+
+
+@dataclass
+class Take:
+    """One run of an operation. Two takes are equal if one graph could have done both."""
+
+    inputs: Hashable
+    calls: list[Hashable] = field(default_factory=list)
+    draws: list[tuple[Part, str, int]] = field(default_factory=list)
+    """Each seeded call that draws: its part, its phase, and its batch less the task's."""
+    metrics: dict[str, torch.dtype] = field(default_factory=dict)
+    blanks: list[Any] = field(default_factory=list, compare=False)
+    """The inputs, with tensors that hold no memory."""
+    obstacle: str | None = field(default=None, compare=False)
+
+
+def rehearse(cuda: Cuda, job: Job, task: Task, inputs: Sequence[Any]) -> tuple[Messages, Metrics, Take]:
+    worker = job.workers[task.op.stage]
+    take = Take(form(inputs), blanks=blanks(list(inputs), "meta"))
+
+    @contextmanager
+    def noting(part: Part, phase: str, batch: int) -> Iterator[None]:
+        with seeded_call(part, phase, batch):
+            yield
+        if part.draws.get(phase, True):
+            take.draws.append((part, phase, batch - task.batch))
+
+    before, generators = python_state(worker), _python_generators()
+    with worker.stage.part.settings.seeded_by(noting), _Watch(cuda, take):
+        messages, metrics = job.compute(task, inputs)
+    take.metrics = {name: value.dtype for name, value in metrics.items()}
+    if not all(cuda.holds(each) and not each.is_sparse for each in tensors_in((inputs, messages, metrics))):
+        take.obstacle = "a message holds a sparse tensor, or one on the host"
+    if changed := first_difference(before, python_state(worker)):
+        take.obstacle = f"it changes Python-side state: {changed}"
+    if generators != _python_generators():
+        take.obstacle = "it draws random numbers in Python"
+    take.obstacle = _standing_obstacle(worker.stage) or take.obstacle
+    return messages, metrics, take
+
+
+def _standing_obstacle(stage: Stage) -> str | None:
+    for part in stage.parts:
+        if not part.learner.capturable:
+            return f"its optimiser ({type(part.learner.optimizer).__name__}) is not capturable"
+        if part.draws.get("backward"):
+            return "its backward pass recomputes or draws random numbers"
+        for each in part.module.modules():
+            if (
+                each._forward_hooks
+                or each._forward_pre_hooks
+                or each._backward_hooks
+                or each._backward_pre_hooks
+            ):
+                return f"a {type(each).__name__} has hooks, which a graph would not call"
+    return None
+
+
+def _python_generators() -> Hashable:
+    _, keys, *position = np.random.get_state()
+    return random.getstate(), np.asarray(keys).tobytes(), *position
+
+
+class _Watch(TorchDispatchMode):
+    def __init__(self, cuda: Cuda, take: Take) -> None:
+        super().__init__()
+        self._holds, self._take = cuda.holds, take
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        result = func(*args, **kwargs)
+        if func.namespace != "profiler":
+            self._take.calls.append((func, form((args, kwargs))))
+            self._take.obstacle = self._take.obstacle or self._obstacle(func, args, kwargs, result)
+        return result
+
+    def _obstacle(self, func: Any, args: Any, kwargs: dict[str, Any], result: Any) -> str | None:
+        given, made = tensors_in((args, kwargs)), tensors_in(result)
+        on_device = [self._holds(each) for each in (*given, *made)]
+        kind = func.overloadpacket
+        if kind in _INDEXING:
+            if any(each.dtype in (torch.bool, torch.uint8) for each in tensors_in(args[1])):
+                return f"it indexes with a mask, so a shape depends on the data ({func})"
+        elif torch.Tag.dynamic_output_shape in func.tags and kwargs.get("output_size") is None:
+            return f"a shape depends on the data ({func})"
+        if torch.Tag.data_dependent_output in func.tags and any(on_device):
+            return f"it reads a tensor on the host ({func})"
+        copies = kind in (aten._to_copy, aten.copy_) and len(set(on_device)) > 1
+        if copies or (kind is aten.lift_fresh and any(on_device)):
+            return f"it copies between the host and the device ({func})"
+        changes = func._schema.is_mutable or torch.Tag.nondeterministic_seeded in func.tags
+        if changes and on_device and not on_device[0]:
+            return f"it computes on the host ({func})"
+        if kwargs.get("generator") is not None or (kind is aten._cudnn_rnn and args[_CUDNN_RNN_DROPOUT]):
+            return f"it draws from a generator of its own ({func})"
+        return None
