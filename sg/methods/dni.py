@@ -138,7 +138,8 @@ class DNIWorker(ReplayingWorker):
             return {"lesson": [None] * len(self.part.learner.parameters)}
         error = self.error(guess, gradient, **feedback)
         loss = self.predictor.with_label_loss(error, guess.prediction)
-        lesson, _ = self.part.gradients(number, [loss * self.stage.loss_scale])
+        scale = guess.weight * self.predictor.terms(guess.prediction.gradients)
+        lesson, _ = self.part.gradients(number, [loss * scale])
         return {"lesson": lesson, "metrics": {f"cut/{self.stage.cut}/predictor_loss": error.detach()}}
 
     def error(self, guess: Guess, gradient: Gradients, **feedback: Tensor) -> Tensor:
