@@ -165,6 +165,9 @@ class Engine:
         """Each cut's synthetic gradient against full backprop's on one batch. Training is not affected."""
         return diagnose(self.model, self.workers, inputs, labels)
 
+    def standing(self) -> dict[str, float]:
+        return {name: value for worker in self.workers for name, value in worker.standing().items()}
+
     def describe(self) -> dict[str, Any]:
         return {
             "cuts": self.cuts,

@@ -69,6 +69,10 @@ class Worker:
         with torch.no_grad():
             return self.forward(number, **message)
 
+    def standing(self) -> dict[str, float]:
+        """Figures that hold now, such as a curriculum's level. Unlike metrics, they are never averaged."""
+        return {}
+
 
 def merged(first: Result, second: Result) -> Result:
     return {**first, **second, "metrics": {**first.get("metrics", {}), **second.get("metrics", {})}}

@@ -103,6 +103,7 @@ class Loop:
             "wall_seconds": time.perf_counter() - self._began,
             "lr_factor": rate_factor(self.config.lr_schedule, engine.step - 1),
             **{f"val_{name}": score for name, score in scores.items()},
+            **engine.standing(),
         }
         if diagnoses:
             row |= engine.diagnose(*next(training_batches(self.config, self.data, engine.step)))
