@@ -29,16 +29,16 @@ def map_tensors(function: Callable[[Tensor], Any], value: Any) -> Any:
 
 
 def tensors_in(value: Any) -> list[Tensor]:
+    """The tensors in `value`, in the order that `map_tensors` visits them."""
     if isinstance(value, Tensor):
         return [value]
-    found: list[Tensor] = []
-
-    def collect(tensor: Tensor) -> Tensor:
-        found.append(tensor)
-        return tensor
-
-    map_tensors(collect, value)
-    return found
+    if isinstance(value, Mapping):
+        value = list(value.values())
+    elif dataclasses.is_dataclass(value) and not isinstance(value, type):
+        value = [getattr(value, field.name) for field in dataclasses.fields(value)]
+    return (
+        [tensor for item in value for tensor in tensors_in(item)] if isinstance(value, tuple | list) else []
+    )
 
 
 def detached(value: Any) -> Any:

@@ -1,6 +1,7 @@
 """Cutting a model, and injecting gradients at the cuts."""
 
-from sg.injection.decoupled import Decoupled, decouple
+from sg.injection.construction import decouple
+from sg.injection.decoupled import Decoupled
 from sg.injection.injector import GradientInjector
 from sg.injection.placement import Balanced, Every
 from sg.injection.survey import Candidate, survey

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from sg.errors import UsageError
+from sg.injection.backward_state import graph_is_retained, running_node
 from sg.injection.injector import GradientInjector, Gradients
 from sg.injection.loss_scale import Reading
 from sg.predictors.cut_predictor import CutPredictor, mixed
@@ -56,7 +57,9 @@ class Cut(nn.Module):
         current.activations[self.name] = activations
         if not torch.is_grad_enabled():
             return value
-        self.predictor.aligned(activations, current.terms.labels)
+        # What a checkpoint recomputes lacks the labels, and needs them only if it is differentiated.
+        if running_node() is None:
+            self.predictor.aligned(activations, current.terms.labels)
         self.injector.training = True
         injected = self.injector(value, _SyntheticSource(self, activations, current.terms))
         current.nodes[tensors_in(injected)[self.positions[0]].grad_fn] = self.name
@@ -87,19 +90,16 @@ class _SyntheticSource:
         learned: Gradients = (None,) * len(self.parameters)
         if all(gradient is None for gradient in arriving):
             return arriving, learned
-        if [activation._version for activation in self.activations] != self.versions:
-            raise UsageError(
-                f"The activation at cut '{self.cut.name}' was overwritten before the backward pass."
-            )
-        predictor, scale = self.cut.predictor, self.terms.scale.value
-        weight = scale / predictor.terms(self.activations)
+        activations, scale = self._take_activations(), self._take_scale()
+        predictor = self.cut.predictor
+        weight = scale / predictor.terms(activations)
         with torch.set_grad_enabled(learn):
             with torch.autocast(self.device, torch.bfloat16, enabled=self.bf16, cache_enabled=False):
-                prediction = predictor(self.activations, self.terms.labels)
-            error = predictor.error(prediction, arriving, weight)
+                prediction = predictor(activations, self.terms.labels)
+            error = predictor.error(prediction, arriving, weight or 1.0)
             if learn:
                 # Scaled like the user's loss, so that accumulation and a GradScaler treat both alike.
-                loss = predictor.with_label_loss(error, prediction) * scale
+                loss = predictor.with_label_loss(error, prediction) * abs(scale)
                 learned = torch.autograd.grad(loss, self.parameters, allow_unused=True)
         self.cut.last_error = error.detach()
         gradients = tuple(
@@ -107,3 +107,29 @@ class _SyntheticSource:
             for gradient, guess in zip(arriving, prediction.gradients, strict=True)
         )
         return gradients, learned
+
+    def _take_activations(self) -> list[Tensor]:
+        """Lets go of them like autograd's own saved tensors, so that a loss kept for logging holds none."""
+        activations = self.activations
+        if [activation._version for activation in activations] != self.versions:
+            raise UsageError(
+                f"The activation at cut '{self.cut.name}' was overwritten, or freed by an earlier backward "
+                "pass without retain_graph=True."
+            )
+        if not graph_is_retained():
+            self.activations = []
+        return activations
+
+    def _take_scale(self) -> float:
+        scale = self.terms.scale.take()
+        if scale is None:
+            raise UsageError(
+                f"A gradient reached cut '{self.cut.name}' but not the model's output as it was returned, "
+                "so the loss's scale is unknown. Pass conditioned_on(y, loss_scale=...): 1 for a mean."
+            )
+        if self.terms.scale.labels_are_early and any(site.labelled for site in self.cut.predictor.sites):
+            raise UsageError(
+                "The loss predicts each next token, but conditioned_on was given the current ones. "
+                "Use conditioned_on(labels[:, 1:])."
+            )
+        return scale

@@ -1,6 +1,8 @@
 """Checks that cuts really separate a model, and deals with the parameters that are tied across them."""
 
-from collections.abc import Sequence
+import copy
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 from torch import nn
@@ -21,7 +23,36 @@ def find_cuts(model: nn.Module, after: After, example: Any, tied: str) -> tuple[
         raise unknown("choice for tied parameters", tied, TIED_CHOICES)
     if any(hasattr(module, DECOUPLED_MARK) for module in model.modules()):
         raise UsageError("This model is already decoupled. Call remove() on that network first.")
-    names = resolve_names(model, after, example)
+    with restored_on_failure(model):
+        names = resolve_names(model, after, example)
+        for name in names:
+            _give_own_instance(model, name)
+        return _clean_cuts(model, names, example, tied)
+
+
+@contextmanager
+def restored_on_failure(model: nn.Module) -> Iterator[None]:
+    """Undo freezing, untying and the copying of layers if the block raises."""
+    tables: list[Any] = [table for each in model.modules() for table in (each._parameters, each._modules)]
+    contents = [dict(table) for table in tables]
+    flags = [(parameter, parameter.requires_grad) for parameter in model.parameters()]
+    config: Any = getattr(model, "config", None)
+    ties_embeddings = getattr(config, "tie_word_embeddings", False)
+    try:
+        yield
+    except BaseException:
+        for table, content in zip(tables, contents, strict=True):
+            table.update(content)
+        for parameter, flag in flags:
+            parameter.requires_grad = flag
+        if ties_embeddings:
+            config.tie_word_embeddings = ties_embeddings
+        raise
+
+
+def _clean_cuts(
+    model: nn.Module, names: list[str], example: Any, tied: str
+) -> tuple[Trial, list[nn.Parameter]]:
     trial = run_trial(model, example, names)
     _check_each_runs_once(trial, names)
     found = crossings(model, trial.output, {node: name for name, node in trial.nodes.items()})
@@ -34,13 +65,19 @@ def find_cuts(model: nn.Module, after: After, example: Any, tied: str) -> tuple[
     ties = [each for each in found if each.parameter and model.get_parameter(each.parameter).requires_grad]
     if ties and tied == "refuse":
         raise LeakError(
-            f"{describe(ties)} Pass tied='freeze' to keep it fixed, or tied='untie' to train a copy on each side."
+            f"{describe(ties)} Pass tied='freeze' to keep it fixed, "
+            "or tied='untie' to train a copy on each side."
         )
     parameters = list({model.get_parameter(str(each.parameter)): None for each in ties})
     if ties and tied == "untie":
         for parameter in parameters:
             _untie(model, parameter)
-        return find_cuts(model, names, example, "refuse")
+        try:
+            return _clean_cuts(model, names, example, "refuse")
+        except LeakError:
+            raise LeakError(
+                f"{describe(ties)} Untying needs a module of its own on each side. Pass tied='freeze'."
+            ) from None
     for parameter in parameters:
         parameter.requires_grad_(False)
     return trial, parameters
@@ -49,6 +86,17 @@ def find_cuts(model: nn.Module, after: After, example: Any, tied: str) -> tuple[
 def describe(found: Sequence[Crossing]) -> str:
     ways = "; ".join(f"cut '{each.cut}' by {each.description}" for each in found[:5])
     return f"True gradients would cross {ways}."
+
+
+def _give_own_instance(model: nn.Module, name: str) -> None:
+    """A hook cannot tell apart the places of one stateless layer, such as a ReLU listed twice."""
+    module = model.get_submodule(name)
+    places = sum(each is module for _, each in model.named_modules(remove_duplicate=False))
+    parent = model.get_submodule(name.rpartition(".")[0])
+    if places > 1 and isinstance(parent, nn.Sequential) and not module.state_dict():
+        twin = copy.copy(module)
+        vars(twin).update({key: each.copy() for key, each in vars(module).items() if isinstance(each, dict)})
+        model.set_submodule(name, twin)
 
 
 def _check_each_runs_once(trial: Trial, names: Sequence[str]) -> None:

@@ -1,5 +1,7 @@
 """Decoupled training in the user's own loop."""
 
+import copy
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -10,19 +12,17 @@ import torch
 from torch import Tensor, nn
 
 from sg.errors import LeakError, UsageError
+from sg.injection.backward_state import running_node
 from sg.injection.crossings import ancestors, crossings
 from sg.injection.cut import Cut, Pass, Terms
-from sg.injection.cutting import DECOUPLED_MARK, describe, find_cuts
+from sg.injection.cutting import DECOUPLED_MARK, describe
 from sg.injection.guard import guarded
 from sg.injection.injector import GradientInjector
 from sg.injection.loss_scale import LossScale
-from sg.injection.placement import After
-from sg.injection.probe import tapped, untouched
-from sg.injection.sites import describe_sites
-from sg.losses import Loss, default_loss, main_output
-from sg.predictors.choice import PredictorSpec, factory_for
-from sg.predictors.cut_predictor import CutPredictor, agreement, checked_mix
-from sg.trees import TensorSlots, call_with, detached, map_tensors, tensors_in
+from sg.injection.probe import fresh_copy, tapped, untouched, whole_graph
+from sg.losses import Loss, default_loss
+from sg.predictors.cut_predictor import agreement, checked_mix
+from sg.trees import call_with, detached, map_tensors, tensors_in
 
 
 class _Context(NamedTuple):
@@ -37,7 +37,7 @@ _CONTEXTS: ContextVar[Mapping[int, _Context]] = ContextVar("sg_contexts")
 
 
 class Decoupled(nn.Module):
-    """A model with synthetic gradients at its cuts, made by `decouple`. Its parameters include the predictors'."""
+    """A model with synthetic gradients at its cuts, made by `decouple`. It holds the predictors too."""
 
     def __init__(
         self, model: nn.Module, cuts: Sequence[Cut], backprop_mix: float, frozen: Sequence[nn.Parameter]
@@ -47,6 +47,7 @@ class Decoupled(nn.Module):
         self.predictors = _Cuts(cuts)
         self.backprop_mix = checked_mix(backprop_mix)
         self._frozen = list(frozen)
+        self._loss_scale = LossScale()
         self._model_mode = model.training
         setattr(model, DECOUPLED_MARK, True)
         self._handles = [
@@ -73,8 +74,8 @@ class Decoupled(nn.Module):
 
         `loss_scale` is the loss over its batch mean. It is read from the gradient for the usual losses.
         """
-        if loss_scale is not None and not loss_scale > 0:
-            raise UsageError(f"loss_scale must be positive, not {loss_scale}.")
+        if loss_scale is not None and not 0 < loss_scale < math.inf:
+            raise UsageError(f"loss_scale must be positive and finite, not {loss_scale}.")
         before = self._context()
         self._set(before._replace(labels=labels, loss_scale=loss_scale))
         try:
@@ -82,23 +83,25 @@ class Decoupled(nn.Module):
         finally:
             self._set(before)
 
-    def diagnose(self, inputs: Any, labels: Any, loss: Loss = default_loss) -> dict[str, float]:
+    def diagnose(
+        self, inputs: Any, labels: Any, loss: Loss = default_loss, loss_scale: float | None = None
+    ) -> dict[str, float]:
         """Each cut's synthetic gradient against full backprop's on one batch. Training is not affected."""
         passes: list[Pass] = []
-        modes = self.training, self._model_mode
-        with self.conditioned_on(labels), untouched(self, training=True), torch.enable_grad():
+        modes = self._injecting(), self._model_mode
+        with self.conditioned_on(labels), untouched(self, training=True), whole_graph(), torch.enable_grad():
             try:
                 self._set(self._context()._replace(recorded=passes))
-                output = call_with(self.model, inputs)
+                output = call_with(self.model, fresh_copy(inputs))
             finally:
                 self.training, self._model_mode = modes
-            activations, result = passes[0].activations, main_output(output)
-            scale = self.predictors.loss_scale.copy().watch(result, labels)
+            activations = passes[0].activations
+            scale = copy.copy(self._loss_scale).watch(_computed(output), labels, loss_scale)
             every = [tensor for tensors in activations.values() for tensor in tensors]
             true = iter(torch.autograd.grad(loss(output, labels), every, allow_unused=True))
-            measures = {}
+            measures: dict[str, float] = {}
             for cut in self.predictors.cuts:
-                weight = scale.value / cut.predictor.terms(activations[cut.name])
+                weight = (scale.take() or 0.0) / cut.predictor.terms(activations[cut.name])
                 prediction = cut.predictor(detached(activations[cut.name]), labels)
                 synthetic = [each * weight for each in prediction.gradients]
                 measures |= agreement(cut.name, synthetic, [next(true) for _ in synthetic])
@@ -108,11 +111,12 @@ class Decoupled(nn.Module):
 
     def remove(self) -> nn.Module:
         """Take the cuts out, thaw what `tied="freeze"` froze, and return the plain model."""
-        for handle in self._handles:
-            handle.remove()
-        vars(self.model).pop(DECOUPLED_MARK, None)
-        for parameter in self._frozen:
-            parameter.requires_grad_(True)
+        if self._handles:
+            delattr(self.model, DECOUPLED_MARK)
+        while self._handles:
+            self._handles.pop().remove()
+        while self._frozen:
+            self._frozen.pop().requires_grad_(True)
         return self.model
 
     def _context(self) -> _Context:
@@ -130,10 +134,12 @@ class Decoupled(nn.Module):
 
     @torch.compiler.disable
     def _begin(self, model: nn.Module, args: Any, kwargs: Any) -> None:
+        context, current = self._context(), None
         if self._injecting() and torch.is_grad_enabled():
-            context = self._context()
-            terms = Terms(context.labels, checked_mix(self.backprop_mix))
-            self._set(context._replace(current=Pass(terms, tensors_in((args, kwargs)))))
+            # A copy, because the caller may refill its tensor of labels before the backward pass.
+            terms = Terms(fresh_copy(context.labels), checked_mix(self.backprop_mix))
+            current = Pass(terms, tensors_in((args, kwargs)))
+        self._set(context._replace(current=current))
 
     @torch.compiler.disable
     def _at_cut(self, cut: Cut, module: nn.Module, args: Any, output: Any) -> Any:
@@ -145,10 +151,16 @@ class Decoupled(nn.Module):
             return cut(output, context.current)
         if not (self._injecting() and torch.is_grad_enabled()):
             return None
-        # Non-reentrant checkpointing comes here too, but never differentiates what it recomputes.
+        if (node := running_node()) is not None:
+            if id(self) in node.metadata:
+                return cut(output, Pass(node.metadata[id(self)], []))
+            # A non-reentrant checkpoint never differentiates what it recomputes, but wants the same tensors
+            # saved as before, and even a frozen stage's output required a gradient then.
+            _, output = tapped(output, cut.positions)
         message = (
-            f"Cut '{cut.name}' ran outside a forward pass of the whole model, so true gradients would cross it. "
-            "Call the whole model, and checkpoint with use_reentrant=False."
+            f"Cut '{cut.name}' ran outside a forward pass of the whole model, so true gradients would "
+            "cross it. Call the model itself, not its parts or its forward method, and nest no reentrant "
+            "checkpoints."
         )
         return map_tensors(partial(guarded, message=message), output)
 
@@ -170,9 +182,16 @@ class Decoupled(nn.Module):
                     f"Cut '{cut.name}' did not run in this forward pass, so nothing would be cut."
                 )
         output = self._sealed(output, current)
-        current.terms.scale = self.predictors.loss_scale.watch(
-            main_output(output), current.terms.labels, context.loss_scale
+        current.terms.scale = self._loss_scale.watch(
+            _computed(output), current.terms.labels, context.loss_scale
         )
+        if len(current.nodes) < len(current.activations):
+            # A cut ran without gradients. If a reentrant checkpoint runs it again, it finds its terms there.
+            earlier = [tensor.grad_fn for tensor in current.inputs]
+            for tensor in _computed(output):
+                for node in ancestors(tensor.grad_fn, stop=earlier):
+                    if node.name() == "CheckpointFunctionBackward":
+                        node.metadata.setdefault(id(self), current.terms)
         return output
 
     def _sealed(self, output: Any, current: Pass) -> Any:
@@ -191,6 +210,11 @@ class Decoupled(nn.Module):
         return map_tensors(seal, output)
 
 
+def _computed(output: Any) -> list[Tensor]:
+    """Not a returned parameter, which outlives the pass and would gather hooks."""
+    return [tensor for tensor in tensors_in(output) if tensor.grad_fn is not None]
+
+
 class _Cuts(nn.Module):
     """All that decoupling adds to a model, so that one `state_dict` saves it."""
 
@@ -198,39 +222,3 @@ class _Cuts(nn.Module):
         super().__init__()
         self.members = nn.ModuleList(cuts)
         self.cuts = list(cuts)
-        self.loss_scale = LossScale()
-
-
-def decouple(
-    model: nn.Module,
-    after: After,
-    *,
-    example: Any,
-    num_classes: int | None = None,
-    regression: bool = False,
-    predictor: PredictorSpec = "auto",
-    backprop_mix: float = 0.0,
-    tied: str = "refuse",
-    seed: int = 0,
-) -> Decoupled:
-    """Cut `model` after the named modules, and give each cut a predictor.
-
-    `example` is one batch of inputs: a tensor, a tuple of arguments or a dict of keywords. With `num_classes`
-    or `regression`, the predictors see the labels given to `conditioned_on`. `tied` says what to do about a
-    parameter that both sides of a cut use: "refuse", "freeze" or "untie". `seed` sets the predictors' first
-    weights; PyTorch's own generator is left alone.
-    """
-    checked_mix(backprop_mix)
-    trial, frozen = find_cuts(model, after, example, tied)
-    cuts = []
-    for name in trial.nodes:
-        slots = TensorSlots.differentiable(trial.values[name])
-        sites = describe_sites(name, slots.tensors, trial.output, num_classes, regression)
-        factory = factory_for(predictor, name, trial.nodes)
-        # Half-precision models get float32 predictors.
-        like = slots.tensors[0]
-        made = CutPredictor(sites, factory, seed).to(
-            like.device, torch.promote_types(like.dtype, torch.float32)
-        )
-        cuts.append(Cut(name, slots.positions, made))
-    return Decoupled(model, cuts, backprop_mix, frozen)

@@ -52,14 +52,14 @@ class Balanced:
         return [layers[end - 1].name for end in best[len(edges) - 1][2][:-1]]
 
 
-After = str | Sequence[str | int] | Every | Balanced
+After = str | int | Sequence[str | int] | Every | Balanced
 
 
 def resolve_names(model: nn.Module, after: After, example: Any) -> list[str]:
     """The module names that `after` stands for. In a pattern, `*` stays within one dotted part."""
     if isinstance(after, Every | Balanced):
         return after.names(model, example)
-    wanted = [after] if isinstance(after, str) else [str(name) for name in after]
+    wanted = [str(after)] if isinstance(after, str | int) else [str(name) for name in after]
     modules = [name for name, _ in model.named_modules(remove_duplicate=False) if name]
     possible: list[str] = []
     names = []

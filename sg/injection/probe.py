@@ -5,13 +5,15 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch import Tensor, nn
+from torch.utils.checkpoint import CheckpointFunction
 
 from sg.injection.injector import GradientInjector
 from sg.losses import main_output
-from sg.randomness import seeded
+from sg.randomness import GENERATOR_LOCK, seeded
 from sg.trees import TensorSlots, call_with, map_tensors, tensors_in
 
 
@@ -54,6 +56,21 @@ def kept_buffers(model: nn.Module) -> Iterator[None]:
             # Through .data, so that graphs in flight do not see a new version.
             buffer.data.copy_(saved)
             setattr(module, name, buffer)
+
+
+@contextmanager
+def whole_graph() -> Iterator[None]:
+    """Run without compilation and reentrant checkpoints, which hide many operations in one node."""
+
+    def call(function: Callable[..., Any], preserve_rng_state: bool, *args: Any) -> Any:
+        return function(*args)
+
+    with (
+        GENERATOR_LOCK,
+        torch.compiler.set_stance("force_eager"),
+        patch.object(CheckpointFunction, "apply", call),
+    ):
+        yield
 
 
 @contextmanager
@@ -106,13 +123,18 @@ def run_trial(model: nn.Module, example: Any, names: Iterable[str]) -> Trial:
         return injected
 
     modules = {name: model.get_submodule(name) for name in names}
-    with untouched(model, training=False), trainable(model.parameters()), watching(modules, watch):
+    with (
+        untouched(model, training=False),
+        trainable(model.parameters()),
+        whole_graph(),
+        watching(modules, watch),
+    ):
         trial.output = main_output(call_with(model, fresh_copy(example)))
     return trial
 
 
 def tapped(value: Any, positions: Iterable[int]) -> tuple[list[Tensor], Any]:
-    """Tensors at which to read the true gradient, and the value to go on with, safe from in-place operations."""
+    """Tensors at which to read the true gradient, safe from in-place operations, and the value to use."""
     slots = TensorSlots(value, positions)
     taps = [each.clone() if each.requires_grad else each.detach().requires_grad_() for each in slots.tensors]
     return taps, slots.fill(tap.clone() for tap in taps)

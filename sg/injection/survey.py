@@ -8,7 +8,7 @@ from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
 from sg.injection.crossings import ancestors, crossings
-from sg.injection.probe import fresh_copy, run_trial, untouched, watching
+from sg.injection.probe import fresh_copy, run_trial, untouched, watching, whole_graph
 from sg.trees import call_with, tensors_in
 
 
@@ -56,7 +56,13 @@ def _cost_shares(model: nn.Module, example: Any, modules: dict[str, nn.Module]) 
         spent[name] = counter.get_total_flops()
 
     # With gradients on, so that no module takes a fused path that skips its children.
-    with untouched(model, training=False), torch.enable_grad(), watching(modules, watch), counter:
+    with (
+        untouched(model, training=False),
+        torch.enable_grad(),
+        whole_graph(),
+        watching(modules, watch),
+        counter,
+    ):
         call_with(model, fresh_copy(example))
     total = max(counter.get_total_flops(), 1)
     return {name: spent.get(name, 0) / total for name in modules}

@@ -1,0 +1,52 @@
+"""`decouple`: from a model and the names of its cuts to a decoupled network."""
+
+from typing import Any
+
+import torch
+from torch import nn
+
+from sg.errors import UsageError
+from sg.injection.cut import Cut
+from sg.injection.cutting import find_cuts, restored_on_failure
+from sg.injection.decoupled import Decoupled
+from sg.injection.placement import After
+from sg.injection.sites import describe_sites
+from sg.predictors.choice import PredictorSpec, factory_for
+from sg.predictors.cut_predictor import CutPredictor, checked_mix
+from sg.trees import TensorSlots
+
+
+def decouple(
+    model: nn.Module,
+    after: After,
+    *,
+    example: Any,
+    num_classes: int | None = None,
+    regression: bool = False,
+    predictor: PredictorSpec = "auto",
+    backprop_mix: float = 0.0,
+    tied: str = "refuse",
+    seed: int = 0,
+) -> Decoupled:
+    """Cut `model` after the named modules, and give each cut a predictor.
+
+    `example` is one batch of inputs: a tensor, a tuple of arguments or a dict of keywords. With `num_classes`
+    or `regression`, the predictors see the labels given to `conditioned_on`. `tied` says what to do about a
+    parameter that both sides of a cut use: "refuse", "freeze" or "untie". `seed` sets the predictors' first
+    weights; PyTorch's own generator is left alone.
+    """
+    checked_mix(backprop_mix)
+    with restored_on_failure(model):
+        trial, frozen = find_cuts(model, after, example, tied)
+        if not trial.nodes:
+            raise UsageError(f"after={after!r} gives no cut. sg.survey(model, example) lists the choices.")
+        cuts = []
+        for name in trial.nodes:
+            slots = TensorSlots.differentiable(trial.values[name])
+            sites = describe_sites(name, slots.tensors, trial.output, num_classes, regression)
+            made = CutPredictor(sites, factory_for(predictor, name, trial.nodes), seed)
+            # Half-precision models get float32 predictors.
+            like = slots.tensors[0]
+            made.to(like.device, torch.promote_types(like.dtype, torch.float32))
+            cuts.append(Cut(name, slots.positions, made))
+    return Decoupled(model, cuts, backprop_mix, frozen)
