@@ -64,7 +64,8 @@ def write_stamp(folder: Path) -> int | None:
 
 def outcome(folder: Path) -> tuple[object, ...]:
     summary = RunFolder(folder).summary()
-    assert summary is not None
+    if summary is None:
+        sys.exit(f"The run in {folder} did not start.")
     rows = [{key: row[key] for key in row if key not in CLOCKS} for row in RunFolder(folder).metrics()]
     return summary["status"], summary["weights_sha256"], summary.get("test_loss"), rows
 
