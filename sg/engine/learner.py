@@ -64,7 +64,7 @@ class Learner:
 
 
 def _make_capturable(optimizer: Optimizer) -> bool:
-    """Keep the rate and the step count on the GPU. This is done for every executor, since it affects rounding."""
+    """Keep the rate and the step count on the GPU: for every executor, since it affects rounding."""
     groups = optimizer.param_groups
     # Another library's optimiser may not take a tensor as its rate.
     known = type(optimizer).__module__.startswith("torch.optim.")

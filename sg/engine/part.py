@@ -14,7 +14,6 @@ from sg.engine.learner import Learner, OptimizerFactory
 from sg.errors import UsageError
 from sg.randomness import generator_states, seeded
 
-
 Seeding = Callable[["Part", str, int], AbstractContextManager[None]]
 
 

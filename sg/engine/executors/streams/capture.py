@@ -62,14 +62,14 @@ class Step:
     replay: Callable[[], None]
     inputs: list[Any]
     outputs: list[tuple[str, int, Any]]
-    seeds: list[tuple[torch.Generator, Part, str, int]]
+    seeds: list[tuple[torch.Generator, Part, str]]
     log: MetricLog | None
     done: Event | None
     """Recorded after each replay, if another stream reads an output."""
 
     def seed(self, batch: int) -> None:
-        for generator, part, phase, offset in self.seeds:
-            generator.manual_seed(derive_seed(*part.seed_key(phase, batch + offset)))
+        for generator, part, phase in self.seeds:
+            generator.manual_seed(derive_seed(*part.seed_key(phase, batch)))
 
 
 @dataclass
@@ -102,12 +102,12 @@ class Slot:
         graph = cuda.graph(device, len(take.draws))
         # Kept even if the capture fails: destroying one graph may free scratch memory that others use.
         self.graphs.append(graph)
-        seeds: list[tuple[torch.Generator, Part, str, int]] = []
+        seeds: list[tuple[torch.Generator, Part, str]] = []
 
         def drawing(part: Part, phase: str, batch: int) -> AbstractContextManager[None]:
             if not part.draws[phase]:
                 return nullcontext()
-            seeds.append((graph.generators[len(seeds)], part, phase, batch - task.batch))
+            seeds.append((graph.generators[len(seeds)], part, phase))
             return graph.drawing(seeds[-1][0])
 
         settings = job.workers[op.stage].stage.part.settings

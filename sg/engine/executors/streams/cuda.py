@@ -86,7 +86,7 @@ class Graph:
 
     @contextmanager
     def capturing(self, pool: Any) -> Iterator[None]:
-        """Capture the current stream. Unlike torch.cuda.graph, this neither synchronises nor empties the cache."""
+        """Capture the current stream. torch.cuda.graph would also synchronise and empty the cache."""
         with ExitStack() as contexts:
             contexts.enter_context(warnings.catch_warnings())
             warnings.filterwarnings("ignore", "The CUDA Graph is empty|Synchronization debug mode")

@@ -7,7 +7,7 @@ import torch
 
 from sg.engine.executors.base import Executor
 from sg.engine.executors.streams.cuda import Cuda
-from sg.engine.executors.streams.fingerprints import python_state
+from sg.engine.executors.streams.fingerprints import PythonState
 from sg.engine.executors.streams.graphs import Graphs
 from sg.engine.executors.streams.lanes import Lanes, spread
 from sg.engine.executors.streams.launcher import Launcher
@@ -49,6 +49,8 @@ class Streams(Executor):
         if len(names) > len(workers):
             raise UsageError(f"executor.devices names {len(names)} GPUs for {len(workers)} stages.")
         devices = spread([self.cuda.device(name) for name in names], len(workers))
+        if devices[0] != (home := self.cuda.device(workers[0].stage.part.device)):
+            raise UsageError(f"executor.devices must start with the run's device, {home}, not {devices[0]}.")
         for worker, device in zip(workers, devices, strict=True):
             if self.cuda.device(worker.stage.part.device) != device:
                 for part in worker.stage.parts:
@@ -61,12 +63,10 @@ class Streams(Executor):
 
     def run(self, job: Job) -> None:
         if job.free_running:
-            raise UsageError(
-                "Stages run freely by timing on executor=threads only. A recorded order replays on any executor."
-            )
+            raise UsageError("Free running needs executor=threads. A recorded order replays on any executor.")
         assert self._lanes is not None
         # A stage may let go of a tensor from the caller's stream, such as a buffer, while it still reads it.
-        held = [python_state(worker) for worker in job.workers]
+        held = [PythonState(worker) for worker in job.workers]
         if self._graphs is not None:
             self._graphs.verify(held)
         with self._lanes.open():

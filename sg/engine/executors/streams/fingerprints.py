@@ -1,7 +1,7 @@
 """What a graph bakes in, as values that can be compared."""
 
 import dataclasses
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Hashable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 from torch import Tensor, nn
@@ -10,83 +10,66 @@ if TYPE_CHECKING:
     from sg.methods.base import Worker
 
 _PLAIN = (bool, int, float, complex, str, bytes, type(None))
-_MODULE_INTERNALS = set(vars(nn.Module())) - {
-    "training",
-    "_parameters",
-    "_buffers",
-    "_modules",
-    "_forward_hooks",
-    "_forward_pre_hooks",
-    "_backward_hooks",
-    "_backward_pre_hooks",
-}
+HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+_MODULE_INTERNALS = set(vars(nn.Module())) - {"training", "_parameters", "_buffers", "_modules", *HOOKS}
 
 
-def form(message: Any) -> Hashable:
+def form(value: Any) -> Hashable:
     """All of a message but its tensors' values."""
-    return _described(message, _tensor_form, _opaque)
-
-
-def python_state(worker: "Worker") -> dict[str, Hashable]:
-    """The stage's attributes by name, with each tensor's identity and address. It keeps those tensors alive."""
-    stage = worker.stage
-    holders = {"the worker's ": vars(worker), "the stage's ": vars(stage)}
-    holders["the loss's "] = getattr(stage.loss, "__dict__", {})
-    for part in stage.parts:
-        for path, module in part.module.named_modules():
-            attributes = {name: each for name, each in vars(module).items() if name not in _MODULE_INTERNALS}
-            holders[f"{part.name}/{path} ({type(module).__name__})."] = attributes
-        if optimizer := part.learner.optimizer:
-            holders[f"{part.name}/optimiser."] = {
-                "state": list(optimizer.state.values()),
-                "param_groups": optimizer.param_groups,
-            }
-    return {
-        prefix + name: _described(value, _Same, id)
-        for prefix, attributes in holders.items()
-        for name, value in attributes.items()
-    }
-
-
-def first_difference(before: Mapping[str, Hashable], after: Mapping[str, Hashable]) -> str | None:
-    if before == after:
-        return None
-    return next(name for name in (*before, *after) if before.get(name, ...) != after.get(name, ...))
-
-
-def _described(
-    value: Any, tensor: Callable[[Tensor], Hashable], other: Callable[[Any], Hashable]
-) -> Hashable:
     if isinstance(value, Tensor):
-        return tensor(value)
-    if isinstance(value, _PLAIN):
-        return value if value == value else "nan"
+        strides = None if value.is_sparse else value.stride()
+        return value.shape, strides, value.dtype, value.device.type, value.requires_grad
     if isinstance(value, tuple | list):
-        return type(value), *[_described(item, tensor, other) for item in value]
+        return type(value), *map(form, value)
+    if isinstance(value, _PLAIN) or type(value).__module__ == "torch":
+        return value if value == value else "nan"
     if isinstance(value, Mapping):
-        return type(value), *[(key, _described(item, tensor, other)) for key, item in value.items()]
-    return other(value)
-
-
-def _tensor_form(tensor: Tensor) -> Hashable:
-    strides = None if tensor.is_sparse else tensor.stride()
-    return tensor.shape, strides, tensor.dtype, tensor.device.type, tensor.requires_grad
-
-
-def _opaque(value: Any) -> Hashable:
-    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        return type(value), *[(key, form(item)) for key, item in value.items()]
+    if dataclasses.is_dataclass(value):
         return type(value), *[form(getattr(value, field.name)) for field in dataclasses.fields(value)]
     # Nothing shows that an unknown object is the same as last time, so it equals nothing.
-    return value if type(value).__module__ == "torch" and isinstance(value, Hashable) else object()
+    return object()
 
 
-class _Same:
-    def __init__(self, tensor: Tensor) -> None:
-        self.tensor = tensor
-        self.key = id(tensor), None if tensor.is_sparse else tensor.data_ptr(), tensor.requires_grad
+class PythonState:
+    """A stage's attributes at one moment. Objects are known by identity, so it keeps them alive."""
 
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Same) and self.key == other.key
+    def __init__(self, worker: "Worker") -> None:
+        self._alive: list[Any] = []
+        self._values = {
+            (holder, name): self._noted(value)
+            for holder, attributes in _holders(worker)
+            for name, value in attributes.items()
+            if name not in _MODULE_INTERNALS
+        }
 
-    def __hash__(self) -> int:
-        return hash(self.key)
+    def difference(self, later: "PythonState") -> str | None:
+        """The name of an attribute that has changed."""
+        ours, theirs = self._values, later._values
+        if ours == theirs:
+            return None
+        return ".".join(next(key for key in (*theirs, *ours) if ours.get(key, ...) != theirs.get(key, ...)))
+
+    def _noted(self, value: Any) -> Any:
+        if isinstance(value, _PLAIN):
+            return value
+        if isinstance(value, dict):
+            return {key: self._noted(item) for key, item in value.items()} if value else ()
+        if isinstance(value, (tuple, list)):
+            return [self._noted(item) for item in value]
+        self._alive.append(value)
+        if isinstance(value, Tensor) and not value.is_sparse:
+            return id(value), value.data_ptr(), value.requires_grad
+        return (id(value),)
+
+
+def _holders(worker: "Worker") -> Iterator[tuple[str, Mapping[str, Any]]]:
+    yield "worker", vars(worker)
+    yield "stage", vars(worker.stage)
+    yield "loss", getattr(worker.stage.loss, "__dict__", {})
+    for part in worker.stage.parts:
+        for path, module in part.module.named_modules():
+            yield f"{part.name}/{path} ({type(module).__name__})", vars(module)
+        if optimizer := part.learner.optimizer:
+            state = list(optimizer.state.values())
+            yield f"{part.name}/optimiser", {"state": state, "param_groups": optimizer.param_groups}

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from sg.engine.executors.streams.buffers import blanks
 from sg.engine.executors.streams.capture import MetricLog, Report, Slot
-from sg.engine.executors.streams.fingerprints import first_difference, form, python_state
+from sg.engine.executors.streams.fingerprints import PythonState, form
 from sg.engine.executors.streams.lanes import Lanes
 from sg.engine.executors.streams.rehearsal import Take
 from sg.engine.job import Job, Messages
@@ -60,7 +60,7 @@ class Graphs:
         """Whether Python has run that could have changed what the graphs bake in."""
         self.idle_reason = "no plan and batch shape has yet repeated for long enough"
         self._rings: dict[Hashable, Ring] = {}
-        self._baked: dict[int, dict[str, Hashable]] = {}
+        self._baked: dict[int, PythonState] = {}
         self._changes: Counter[int] = Counter()
         self._last_key: Hashable = None
 
@@ -69,12 +69,12 @@ class Graphs:
         self.captured.discard(stage)
         self.stale |= stage in self._baked
 
-    def verify(self, states: Sequence[dict[str, Hashable]] | None = None) -> None:
+    def verify(self, states: Sequence[PythonState] | None = None) -> None:
         """Notice a changed attribute, a replaced weight or a new hook."""
         self.suspect = False
         for stage, baked in self._baked.items():
-            state = states[stage] if states else python_state(self._workers[stage])
-            if changed := first_difference(baked, state):
+            state = states[stage] if states else PythonState(self._workers[stage])
+            if changed := baked.difference(state):
                 self.stale = True
                 self._changes[stage] += 1
                 if self._changes[stage] >= _MAX_CHANGES:
@@ -85,7 +85,7 @@ class Graphs:
         self._last_key, self.stale = None, False
 
     def admit(self, job: Job, batch: int, plan: Plan, data: Messages) -> Slot | None:
-        """Start a batch. The first of its kind runs unwatched, since it creates optimiser state and the like."""
+        """Start a batch. The first of its kind runs unwatched, since it creates optimiser state."""
         key = plan, form(next(iter(data.values()), None))
         ring = self._rings.get(key)
         if ring is None and key == self._last_key and len(self._rings) < MAX_RINGS:
@@ -135,7 +135,7 @@ class Graphs:
                 continue
             take = ring.takes[-1][op]
             if op.stage not in self._baked:
-                self._baked[op.stage] = python_state(self._workers[op.stage])
+                self._baked[op.stage] = PythonState(self._workers[op.stage])
             try:
                 if take.metrics and op not in ring.logs:
                     lanes.cuda.use(lanes.of[op.stage])

@@ -163,6 +163,10 @@ class Launcher:
             return None
         for message, buffers in zip(inputs, step.inputs, strict=True):
             if message is not buffers:
+                # The writer strayed. Its graph's outputs may alias other buffers, so follow it if possible.
+                if flight.strayed and flight.slot.holds(buffers) and not _needs_autograd(inputs):
+                    flight.strayed.add(stage)
+                    return None
                 if not fits(message, buffers):
                     flight.strayed.add(stage)
                     self._graphs.refuse(stage, "the messages that it reads change form from batch to batch")
@@ -200,7 +204,7 @@ class Launcher:
         """A message that an eager operation may keep: a graph's output would be overwritten."""
         if not slot.holds(message):
             return message
-        if any(tensor.requires_grad for tensor in tensors_in(message)):
+        if _needs_autograd(message):
             raise StageError(
                 f"{self._job.workers[task.op.stage].stage.name} got a message of a new form at step "
                 f"{task.batch + 1}, after its forward pass had run as a graph. Set executor.graphs=false."
@@ -213,6 +217,11 @@ class Launcher:
 
 
 _overlaps = lru_cache(maxsize=64)(overlaps)
+
+
+def _needs_autograd(message: Any) -> bool:
+    """A replay does not renew the autograd graph of such a message, so only another replay can read it."""
+    return any(tensor.requires_grad for tensor in tensors_in(message))
 
 
 def _release(flights: list[Flight]) -> None:

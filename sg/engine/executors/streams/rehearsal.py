@@ -12,16 +12,20 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from sg.engine.executors.streams.buffers import blanks
 from sg.engine.executors.streams.cuda import Cuda
-from sg.engine.executors.streams.fingerprints import first_difference, form, python_state
+from sg.engine.executors.streams.fingerprints import HOOKS, PythonState, form
 from sg.engine.job import Job, Messages, Metrics
 from sg.engine.part import Part, seeded_call
 from sg.engine.schedule import Task
 from sg.engine.stage import Stage
+from sg.randomness import generator_states
 from sg.trees import tensors_in
 
 aten = torch.ops.aten
 _INDEXING = (aten.index, aten.index_put, aten.index_put_, aten._index_put_impl_)
 _CUDNN_RNN_DROPOUT = 11
+_OPERATORS = (
+    "add radd sub rsub mul rmul mod floordiv truediv pow rpow lshift rshift and or eq ne lt le gt ge bool"
+)
 
 
 @dataclass
@@ -30,8 +34,8 @@ class Take:
 
     inputs: Hashable
     calls: list[Hashable] = field(default_factory=list)
-    draws: list[tuple[Part, str, int]] = field(default_factory=list)
-    """Each seeded call that draws: its part, its phase, and its batch less the task's."""
+    draws: list[tuple[Part, str]] = field(default_factory=list)
+    """The part and phase of each seeded call that draws."""
     metrics: dict[str, torch.dtype] = field(default_factory=dict)
     blanks: list[Any] = field(default_factory=list, compare=False)
     """The inputs, with tensors that hold no memory."""
@@ -41,26 +45,50 @@ class Take:
 def rehearse(cuda: Cuda, job: Job, task: Task, inputs: Sequence[Any]) -> tuple[Messages, Metrics, Take]:
     worker = job.workers[task.op.stage]
     take = Take(form(inputs), blanks=blanks(list(inputs), "meta"))
+    watch, number = _Watch(cuda, take, worker.stage.part.device), _Number(task.batch)
 
     @contextmanager
     def noting(part: Part, phase: str, batch: int) -> Iterator[None]:
+        watch.may_draw = part.draws.get(phase, True)
+        if watch.may_draw:
+            take.draws.append((part, phase))
+            number.used |= batch is not number
         with seeded_call(part, phase, batch):
             yield
-        if part.draws.get(phase, True):
-            take.draws.append((part, phase, batch - task.batch))
+        watch.may_draw = False
 
-    before, generators = python_state(worker), _python_generators()
-    with worker.stage.part.settings.seeded_by(noting), _Watch(cuda, take):
-        messages, metrics = job.compute(task, inputs)
+    before, generators = PythonState(worker), _python_generators()
+    with worker.stage.part.settings.seeded_by(noting), watch:
+        messages, metrics = job.compute(Task(task.op, number), inputs)
     take.metrics = {name: value.dtype for name, value in metrics.items()}
+    if number.used:
+        take.obstacle = f"its '{task.op.name}' depends on the batch's number"
     if not all(cuda.holds(each) and not each.is_sparse for each in tensors_in((inputs, messages, metrics))):
         take.obstacle = "a message holds a sparse tensor, or one on the host"
-    if changed := first_difference(before, python_state(worker)):
+    if changed := before.difference(PythonState(worker)):
         take.obstacle = f"it changes Python-side state: {changed}"
     if generators != _python_generators():
         take.obstacle = "it draws random numbers in Python"
     take.obstacle = _standing_obstacle(worker.stage) or take.obstacle
-    return messages, metrics, take
+    return dict(zip(task.outputs, messages.values(), strict=True)), metrics, take
+
+
+class _Number(int):
+    """A batch's number that notes whether anything is worked out from it."""
+
+    used = False
+
+
+def _noting_use(name: str) -> Any:
+    def operator(number: _Number, *others: Any) -> Any:
+        number.used = True
+        return getattr(int, name)(number, *others)
+
+    return operator
+
+
+for _name in _OPERATORS.split():
+    setattr(_Number, f"__{_name}__", _noting_use(f"__{_name}__"))
 
 
 def _standing_obstacle(stage: Stage) -> str | None:
@@ -70,12 +98,7 @@ def _standing_obstacle(stage: Stage) -> str | None:
         if part.draws.get("backward"):
             return "its backward pass recomputes or draws random numbers"
         for each in part.module.modules():
-            if (
-                each._forward_hooks
-                or each._forward_pre_hooks
-                or each._backward_hooks
-                or each._backward_pre_hooks
-            ):
+            if any(getattr(each, hooks) for hooks in HOOKS):
                 return f"a {type(each).__name__} has hooks, which a graph would not call"
     return None
 
@@ -86,13 +109,19 @@ def _python_generators() -> Hashable:
 
 
 class _Watch(TorchDispatchMode):
-    def __init__(self, cuda: Cuda, take: Take) -> None:
+    def __init__(self, cuda: Cuda, take: Take, device: torch.device) -> None:
         super().__init__()
-        self._holds, self._take = cuda.holds, take
+        self._holds, self._take, self._device = cuda.holds, take, device
+        self.may_draw = False
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        # The tag alone proves nothing: attention has it even without dropout.
+        checks = torch.Tag.nondeterministic_seeded in func.tags and not self.may_draw
+        before = generator_states(self._device) if checks else []
         result = func(*args, **kwargs)
+        if checks and not all(map(torch.equal, before, generator_states(self._device))):
+            self._take.obstacle = f"it draws random numbers outside a seeded forward pass ({func})"
         if func.namespace != "profiler":
             self._take.calls.append((func, form((args, kwargs))))
             self._take.obstacle = self._take.obstacle or self._obstacle(func, args, kwargs, result)

@@ -1,0 +1,120 @@
+"""Runs the GPU tests, the benchmark and an overlap trace, and writes all that they give to one folder.
+
+It takes at most eight minutes, goes on past a failure and downloads nothing.
+"""
+
+import argparse
+import json
+import os
+import subprocess
+import sys
+import time
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+ROOT = Path(__file__).resolve().parents[1]
+TOTAL_SECONDS = 470
+TEST_SECONDS, TRACE_SECONDS = 200, 50
+# The benchmark's own budget leaves out its start-up and its last case.
+BENCH_SHARE = 0.7
+
+
+def run(name: str, arguments: list[str], seconds: float, folder: Path) -> dict[str, Any]:
+    print(f"{name}: at most {seconds:.0f} s", flush=True)
+    began = time.monotonic()
+    with (folder / f"{name}.log").open("w") as log:
+        command = [sys.executable, "-u", *arguments]
+        process = psutil.Popen(command, cwd=ROOT, stdout=log, stderr=subprocess.STDOUT)
+        try:
+            outcome = "failed" if process.wait(seconds) else "passed"
+        except psutil.TimeoutExpired:
+            outcome = "timed out"
+        finally:
+            with suppress(psutil.NoSuchProcess):
+                for each in (*process.children(recursive=True), process):
+                    with suppress(psutil.NoSuchProcess):
+                        each.kill()
+    print(f"{name}: {outcome}; see {log.name}", flush=True)
+    return {"outcome": outcome, "seconds": round(time.monotonic() - began, 1)}
+
+
+def trace(folder: Path) -> None:
+    """Time eight stages on their own streams and on one, and draw when each worked."""
+    import torch
+
+    from sg.engine import Engine
+    from sg.engine.executors import Streams
+    from sg.models.fcn import FCN
+
+    batch = torch.randn(256, 784, device="cuda"), torch.randint(10, (256,), device="cuda")
+    report: dict[str, Any] = {
+        "gpus": [torch.cuda.get_device_name(index) for index in range(torch.cuda.device_count())],
+        "torch": torch.__version__,
+        "CUDA_DEVICE_MAX_CONNECTIONS": os.environ.get("CUDA_DEVICE_MAX_CONNECTIONS"),
+    }
+    for name, concurrent in (("streams", True), ("one-stream", False)):
+        executor = Streams(concurrent=concurrent)
+        model, cuts = FCN((784,), 10, layers=8), [f"layer{index}" for index in range(1, 8)]
+        with Engine(model, cuts, example=batch, executor=executor, device="cuda", trace=True) as engine:
+            assert engine.timeline is not None
+            engine.run([batch] * 40)
+            engine.timeline.spans.clear()
+            engine.run([batch] * 100)
+            stages = engine.timeline.save(folder / name)
+            engine.timeline = None  # its events slow the host down
+            began = time.perf_counter()
+            engine.run([batch] * 1000)
+            report[name] = {
+                "steps_per_second": 1000 / (time.perf_counter() - began),
+                "stages_at_once": sum(stage["busy_share"] for stage in stages.values()),
+                "executor": executor.describe(),
+                "stages": stages,
+            }
+    (folder / "overlap.json").write_text(json.dumps(report, indent=2))
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder", nargs="?", type=Path, default=Path("gpu-check"))
+    parser.add_argument("--trace-only", action="store_true", help="run the last step alone, in this process")
+    options = parser.parse_args()
+    folder, deadline = options.folder.resolve(), time.monotonic() + TOTAL_SECONDS
+    # With CUDA's default of 8 hardware queues, further streams share one and may not overlap.
+    os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "32")
+    import torch
+
+    if not torch.cuda.is_available():
+        parser.exit(2, f"PyTorch {torch.__version__} sees no CUDA device, so there is nothing to check.\n")
+    folder.mkdir(parents=True, exist_ok=True)
+    if options.trace_only:
+        trace(folder)
+        return 0
+    summary: dict[str, Any] = {}
+
+    def step(name: str, seconds: float, *arguments: str) -> None:
+        summary[name] = run(name, list(arguments), seconds, folder)
+        (folder / "summary.json").write_text(json.dumps(summary, indent=2))
+
+    step(
+        "tests",
+        TEST_SECONDS,
+        "-m",
+        "pytest",
+        "-v",
+        "-m",
+        "gpu",
+        f"--junitxml={folder / 'tests.xml'}",
+        "tests/streams",
+    )
+    left = deadline - TRACE_SECONDS - time.monotonic()
+    budget = str(int(left * BENCH_SHARE))
+    step("bench", left, "-m", "sg.bench", "--device", "cuda", "--out", str(folder), "--seconds", budget)
+    step("trace", TRACE_SECONDS, str(Path(__file__).resolve()), "--trace-only", str(folder))
+    return int(any(each["outcome"] != "passed" for each in summary.values()))
+
+
+if __name__ == "__main__":
+    sys.exit(main())
