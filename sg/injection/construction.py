@@ -44,6 +44,12 @@ def decouple(
         for name in trial.nodes:
             slots = TensorSlots.differentiable(trial.values[name])
             sites = describe_sites(name, slots.tensors, trial.output, num_classes, regression)
+            if (num_classes or regression) and not any(site.labelled for site in sites):
+                raise UsageError(
+                    f"Labels cannot be matched to cut '{name}': its shape {sites[0].shape} and the output's "
+                    f"{tuple(trial.output.shape)} do not start with one batch axis. Use an example of several "
+                    "samples, or leave out num_classes and regression."
+                )
             made = CutPredictor(sites, factory_for(predictor, name, trial.nodes), seed)
             # Half-precision models get float32 predictors.
             like = slots.tensors[0]

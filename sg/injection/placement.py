@@ -83,12 +83,14 @@ def _matches(name: str, pattern: str) -> bool:
 
 def _layer_ends(model: nn.Module, example: Any) -> list[Candidate]:
     """The clean cuts between the children of a Sequential, or else between the blocks in a model's lists."""
-    children = [name for name, _ in model.named_children()]
-    units = children if isinstance(model, nn.Sequential) else list(_listed_blocks(model, "")) or children
+    if isinstance(model, nn.Sequential):
+        units = _sequence(model, "")
+    else:
+        units = list(_listed_blocks(model, "")) or [name for name, _ in model.named_children()]
     candidates = {each.name: each for each in survey(model, example) if not each.skipped}
     layers: list[list[str]] = []
     for name in units:
-        if any(parameter.ndim > 1 for parameter in model.get_submodule(name).parameters()):
+        if _has_weights(model.get_submodule(name)):
             layers.append([name])
         elif layers:
             layers[-1].append(name)
@@ -96,6 +98,18 @@ def _layer_ends(model: nn.Module, example: Any) -> list[Candidate]:
         layers = layers[:-1]
     ends = {next((name for name in reversed(layer) if name in candidates), None) for layer in layers}
     return [candidate for name, candidate in candidates.items() if name in ends]
+
+
+def _has_weights(module: nn.Module) -> bool:
+    return any(parameter.ndim > 1 for parameter in module.parameters())
+
+
+def _sequence(sequential: nn.Module, prefix: str) -> list[str]:
+    """Its children, or those of an inner Sequential that holds all the weights."""
+    weighted = [(name, child) for name, child in sequential.named_children() if _has_weights(child)]
+    if len(weighted) == 1 and isinstance(weighted[0][1], nn.Sequential):
+        return _sequence(weighted[0][1], f"{prefix}{weighted[0][0]}.")
+    return [prefix + name for name, _ in sequential.named_children()]
 
 
 def _listed_blocks(module: nn.Module, prefix: str) -> Iterator[str]:

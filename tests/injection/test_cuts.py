@@ -95,6 +95,13 @@ def test_patterns_and_rules(after, expected):
 
 def test_every_keeps_norms_and_activations_with_their_layer():
     assert cuts(flat(), sg.Every(1)) == ["2", "4"]
+    assert cuts(nn.Sequential(nn.Flatten(), flat()), sg.Every(1)) == ["1.2", "1.4"]
+
+
+def test_labels_that_no_predictor_could_see_are_refused():
+    model = nn.Sequential(nn.Embedding(9, 5), nn.Linear(5, 9), nn.Flatten(0, 1))
+    with pytest.raises(sg.UsageError, match="batch axis"):
+        sg.decouple(model, "0", example=torch.zeros(2, 3).long(), num_classes=9)
 
 
 @pytest.mark.parametrize(
