@@ -47,7 +47,7 @@ def decouple(
             if (num_classes or regression) and not any(site.labelled for site in sites):
                 raise UsageError(
                     f"Labels cannot be matched to cut '{name}': its shape {sites[0].shape} and the output's "
-                    f"{tuple(trial.output.shape)} do not start with one batch axis. Use an example of several "
+                    f"{tuple(trial.output.shape)} start with different batch axes. Use an example of several "
                     "samples, or leave out num_classes and regression."
                 )
             made = CutPredictor(sites, factory_for(predictor, name, trial.nodes), seed)
