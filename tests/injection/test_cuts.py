@@ -100,7 +100,7 @@ def test_every_keeps_norms_and_activations_with_their_layer():
 
 def test_labels_that_no_predictor_could_see_are_refused():
     model = nn.Sequential(nn.Embedding(9, 5), nn.Linear(5, 9), nn.Flatten(0, 1))
-    with pytest.raises(sg.UsageError, match="batch axis"):
+    with pytest.raises(sg.UsageError, match="batch axes"):
         sg.decouple(model, "0", example=torch.zeros(2, 3).long(), num_classes=9)
 
 
