@@ -128,7 +128,7 @@ def _results(loop: Loop, test_scores: dict[str, float]) -> Summary:
         "task": loop.data.task,
         "engine": engine.describe(),
     }
-    if config.train.trace and engine.step > loop.first_step:
+    if engine.timeline is not None and engine.step > loop.first_step:
         results["timeline"] = engine.timeline.save(folder.path)
     return results
 

@@ -160,6 +160,7 @@ def test_a_cut_with_dots_in_its_name_gets_its_predictor():
 def test_built_in_files_list_every_argument():
     """Keys are checked against these files, so an argument that is missing there cannot be set."""
     supplied = {"input_shape", "num_outputs", "predictor"}
+    mismatches = {}
     for group in set(COMPONENTS) - {"optim"}:
         for file in (BUILT_IN / group).glob("*.yaml"):
             node = OmegaConf.to_container(OmegaConf.load(file))
@@ -170,7 +171,9 @@ def test_built_in_files_list_every_argument():
                 name for name, parameter in parameters.items() if parameter.default is not parameter.empty
             }
             keys = set(node) - {"_target_", "_partial_"}
-            assert optional - supplied <= keys <= set(parameters), file
+            if wrong := (optional - supplied - keys) | (keys - set(parameters)):
+                mismatches[f"{group}/{file.name}"] = wrong
+    assert not mismatches
 
 
 @pytest.mark.parametrize(("argument", "status"), [("--help", 0), ("+model.widht=3", 2), ("--cfg", 0)])

@@ -17,6 +17,10 @@ from sg.runs.config.files import BUILT_IN
 from sg.runs.evaluation import Evaluator
 from sg.runs.folder import new_folder
 
+NEEDS = {
+    "recurrent": ("model=rnn", "~model.dropout", "model.layers=1", "injection.after=[]", "predictor=auto")
+}
+
 
 def outcome(summary):
     rows = RunFolder(summary["out_dir"]).metrics()
@@ -63,7 +67,7 @@ def test_a_signal_saves_and_another_executor_resumes(train, interrupt, tmp_path,
 
 @pytest.mark.parametrize("method", sorted(file.stem for file in (BUILT_IN / "method").glob("*.yaml")))
 def test_every_method_resumes_with_messages_in_flight(train, interrupt, method):
-    settings = (f"method={method}", "schedule.delay=4")
+    settings = (f"method={method}", "schedule.delay=4", *NEEDS.get(method, ()))
     interrupt(13, *settings)
     assert outcome(train(*settings)) == outcome(train(*settings, name="whole"))
 
