@@ -1,9 +1,9 @@
 import inspect
 import subprocess
 import sys
-from pkgutil import resolve_name
 
 import pytest
+from hydra.utils import get_object
 from omegaconf import OmegaConf
 
 from sg.errors import UsageError
@@ -119,6 +119,14 @@ def test_a_file_that_would_be_ignored_is_refused(user_conf):
         compose(["+experiment=mine"], user_conf("experiment/mine.yml", BODY))
 
 
+def test_a_function_with_its_modules_name_is_found(tmp_path, monkeypatch):
+    (tmp_path / "own_losses").mkdir()
+    (tmp_path / "own_losses/__init__.py").write_text("from own_losses.hinge import hinge\n")
+    (tmp_path / "own_losses/hinge.py").write_text("def hinge(output, y): ...\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    assert compose(["loss=own_losses.hinge"]).loss == "own_losses.hinge"
+
+
 def test_a_switch_given_as_text_is_not_true():
     assert compose(["model.batch_norm=no"]).model["batch_norm"] is False
 
@@ -166,7 +174,7 @@ def test_built_in_files_list_every_argument():
             node = OmegaConf.to_container(OmegaConf.load(file))
             if "_target_" not in node or "defaults" in node:
                 continue
-            parameters = inspect.signature(resolve_name(node["_target_"])).parameters
+            parameters = inspect.signature(get_object(node["_target_"])).parameters
             optional = {
                 name for name, parameter in parameters.items() if parameter.default is not parameter.empty
             }

@@ -2,9 +2,9 @@
 
 import inspect
 from collections.abc import Callable
-from pkgutil import resolve_name
 from typing import Any
 
+from hydra._internal.utils import _locate as find_by_path
 from hydra.errors import InstantiationException
 from hydra.utils import instantiate
 from omegaconf import BooleanNode, FloatNode, IntegerNode, ValidationError
@@ -77,9 +77,9 @@ def _locate(key: str, path: object) -> Callable[..., Any]:
     if not isinstance(path, str):
         raise UsageError(f"'{key}' needs the dotted path of a class or function, not {path!r}.")
     try:
-        target = resolve_name(path)
-    except (ImportError, AttributeError, ValueError) as error:
-        raise UsageError(f"{key}: cannot import '{path}': {error}") from error
+        target = find_by_path(path)
+    except (ImportError, ValueError) as error:
+        raise UsageError(f"{key}: cannot import '{path}': {error.__cause__ or error}") from error
     if not callable(target):
         raise UsageError(f"{key}: '{path}' is neither a class nor a function.")
     return target
