@@ -85,7 +85,7 @@ class Part:
         return self.settings.seed, self.name, phase, batch
 
     def call(self, batch: int, function: Callable[..., Any], *args: Any, stash: bool = False) -> Any:
-        """Run `function`, which uses the module. With `stash`, later updates do not affect its backward pass."""
+        """Run `function`, which uses the module. With `stash`, its backward pass ignores later updates."""
         with ExitStack() as contexts:
             if self.settings.seed_every_call or self.draws.get("forward", True):
                 contexts.enter_context(self._random("forward", batch))
@@ -171,7 +171,7 @@ def _noting_calls(module: nn.Module) -> Iterator[list[bool]]:
 
 
 def _stashed_weights(changing: set[int]) -> Any:
-    """Copy the weights that autograd saves. It cannot be left to notice a change: fused optimisers hide one."""
+    """Copy the weights that autograd saves. It would not notice a change, which fused optimisers hide."""
 
     def pack(tensor: Tensor) -> tuple[Tensor, int]:
         tensor = tensor.detach()

@@ -99,6 +99,7 @@ class Graph:
     def __init__(self, gpu, draws):
         self.gpu, self.generators = gpu, [torch.Generator() for _ in range(draws)]
         self.calls, self.reads, self.writes, self.draw = [], {}, {}, None
+        self.last_replay = 0
 
     @contextmanager
     def capturing(self, pool):
@@ -116,6 +117,11 @@ class Graph:
         yield
         self.draw = None
 
+    def release(self):
+        if self.gpu.host.get(self.stream, 0) < self.last_replay:
+            self.gpu.fail("a graph was destroyed while it may be running")
+        self.stream = None
+
     def replay(self):
         gpu = self.gpu
         if gpu.stream is not self.stream or self.pool.setdefault("stream", self.stream) is not self.stream:
@@ -131,6 +137,7 @@ class Graph:
                 states[draw] = call(states.get(draw))
 
         gpu.launch(work, self.reads, self.writes)
+        self.last_replay = self.stream.queued
 
 
 class SimulatedGPU(TorchDispatchMode):

@@ -82,7 +82,7 @@ class Graph:
         self._default = torch.cuda.default_generators[device.index]
         self._graph = torch.cuda.CUDAGraph()
         self.generators = [torch.Generator(device) for _ in range(draws)]
-        self.replay = self._graph.replay
+        self.replay, self.release = self._graph.replay, self._graph.reset
 
     @contextmanager
     def capturing(self, pool: Any) -> Iterator[None]:

@@ -25,7 +25,7 @@ def form(value: Any) -> Hashable:
         return value if value == value else "nan"
     if isinstance(value, Mapping):
         return type(value), *[(key, form(item)) for key, item in value.items()]
-    if dataclasses.is_dataclass(value):
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
         return type(value), *[form(getattr(value, field.name)) for field in dataclasses.fields(value)]
     # Nothing shows that an unknown object is the same as last time, so it equals nothing.
     return object()

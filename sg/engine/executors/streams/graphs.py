@@ -81,6 +81,10 @@ class Graphs:
                     self.refuse(stage, f"Python-side state keeps changing: {changed}")
 
     def drop(self) -> None:
+        # Left to the garbage collector, an old graph could free scratch memory under a newer one.
+        for slot in (slot for ring in self._rings.values() for slot in ring.slots):
+            for graph in slot.graphs:
+                graph.release()
         self.flights, self._rings, self._baked = {}, {}, {}
         self._last_key, self.stale = None, False
 

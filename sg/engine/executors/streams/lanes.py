@@ -18,7 +18,7 @@ class Lanes:
         self.cuda, self.devices = cuda, list(devices)
         self.streams: list[Stream] = []
         self._device_of: list[torch.device] = []
-        by_stage = {}
+        by_stage: dict[int, Stream] = {}
         for device in dict.fromkeys(devices):
             stages = [stage for stage, each in enumerate(devices) if each == device]
             streams = cuda.streams(device, min(len(stages), STREAMS_IN_POOL) if concurrent else 1, self)

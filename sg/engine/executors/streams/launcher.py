@@ -72,8 +72,8 @@ class Launcher:
     def settle(self) -> None:
         """Queue what was put off, wait for the device, and hand over the metrics and spans."""
         job = self._job
-        for key in list(self._deferred):
-            self._flush(key)
+        while self._deferred:
+            self._flush(next(iter(self._deferred)))
         for key, (writer, _) in list(self._sent.items()):
             if self._lanes.devices[writer] != self._lanes.devices[key[1]]:
                 self._cuda.use(self._lanes.of[key[1]])
