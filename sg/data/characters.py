@@ -1,7 +1,7 @@
 """Character-level language modelling on text files."""
 
 import unicodedata
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import numpy as np
@@ -65,7 +65,7 @@ def text(path: Location, context: int = 128, val_fraction: float = 0.05, test_fr
     files = split_paths(source, Path.is_file) if source.is_dir() else {"train": source}
     if "train" not in files:
         raise UsageError(f"{source} has no training file. Name one like train.txt, or give a file's path.")
-    return _from_files(source.resolve().stem, files, context, val_fraction, test_fraction)
+    return from_text_files(source.resolve().stem, files, context, val_fraction, test_fraction)
 
 
 def tiny_shakespeare(
@@ -86,7 +86,7 @@ def tiny_shakespeare(
         if path.exists():
             raise UsageError(f"{path} is not tiny Shakespeare. Move it away, or train on it with data=text.")
         download(mirror, path, is_intact=_is_shakespeare, timeout=timeout)
-    return _from_files("Tiny Shakespeare", {"train": path}, context, val_fraction, test_fraction)
+    return from_text_files("Tiny Shakespeare", {"train": path}, context, val_fraction, test_fraction)
 
 
 def _is_shakespeare(path: Path) -> bool:
@@ -122,11 +122,16 @@ def _cut_missing_parts(texts: dict[str, str], val_fraction: float, test_fraction
             texts["train"], texts[part] = texts["train"][:cut], texts["train"][cut:]
 
 
-def _from_files(
-    name: str, files: dict[str, Path], context: int, val_fraction: float, test_fraction: float
+def from_text_files(
+    name: str,
+    files: dict[str, Path],
+    context: int,
+    val_fraction: float,
+    test_fraction: float,
+    prepare: Callable[[str], str] = str,
 ) -> Data:
     require_integer("data.context", context, 1)
-    texts = {part: _read(path) for part, path in files.items()}
+    texts = {part: prepare(_read(path)) for part, path in files.items()}
     _cut_missing_parts(texts, val_fraction, test_fraction)
     for part, characters in texts.items():
         if len(characters) <= context:
