@@ -21,6 +21,8 @@ predictor_at: {}  # cut name -> a kind, or {kind: NAME, ...arguments}; other cut
 
 schedule:
   delay: 1  # a predictor learns from batch t - delay while its stage works on batch t
+  free_running: false  # a stage that is still busy sits a batch out
+  replay: null  # the folder of a free-running run, whose order to follow
 
 train:
   steps: 3000

@@ -19,7 +19,7 @@ from sg.engine.kernels import resolve_kernels
 from sg.engine.learner import OptimizerFactory
 from sg.engine.order import Order
 from sg.engine.part import Settings, gathered
-from sg.engine.schedule import MAX_DELAY, Plan, Schedule, Turn
+from sg.engine.schedule import Plan, Schedule, Turn
 from sg.engine.splitting import Chain, split
 from sg.engine.state import FORMAT_VERSION, load_stages, stage_state
 from sg.engine.timeline import Timeline
@@ -27,6 +27,7 @@ from sg.errors import NonFiniteError, StageError, UsageError, unknown
 from sg.injection.cutting import find_cuts
 from sg.injection.placement import After, Every
 from sg.injection.probe import device_of, in_mode
+from sg.limits import MAX_DELAY
 from sg.losses import Loss, default_loss
 from sg.trees import call_with, map_tensors
 

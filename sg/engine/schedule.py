@@ -15,8 +15,6 @@ from typing import Any, NamedTuple
 
 from sg.errors import UsageError
 
-MAX_DELAY = 1000
-
 Key = tuple[str, int, int]
 """A message's kind, the stage that reads it, and its batch. Each message has one reader."""
 

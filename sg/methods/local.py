@@ -1,7 +1,7 @@
 """Greedy local losses (DGL, Belilovsky et al. 2020)."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -64,7 +64,7 @@ class _SharedHead(Critic):
     def __init__(self, site: Site, hidden: int, grid: int) -> None:
         if site.readout is None:
             raise UsageError("share_readout needs a model that ends in a linear layer over the classes.")
-        super().__init__(site, hidden, grid=grid, outputs=site.readout.shape[1])
+        super().__init__(replace(site, num_classes=site.readout.shape[1]), hidden, grid=grid)
         self.register_buffer("readout", site.readout.clone())
         self.final_norm = nn.LayerNorm(site.readout.shape[1])
 

@@ -2,8 +2,6 @@
 
 from collections.abc import Callable, Collection, Mapping
 
-import psutil
-import torch
 from torch import nn
 
 from sg.errors import UsageError, unknown
@@ -16,9 +14,6 @@ from sg.predictors.site import Site
 
 Factory = Callable[[Site], nn.Module]
 PredictorSpec = str | Factory | Mapping[str, str | Factory]
-
-# Weights, gradients and Adam's two moments, in float32.
-_BYTES_PER_WEIGHT = 16
 
 
 def auto(site: Site) -> nn.Module:
@@ -47,17 +42,3 @@ def factory_for(spec: PredictorSpec, cut: str, cuts: Collection[str]) -> Factory
     if spec not in KINDS:
         raise unknown("predictor", spec, KINDS)
     return KINDS[spec]
-
-
-def refuse_oversized(factory: Factory, site: Site) -> None:
-    """Size a built-in kind without allocating it. A user's factory may have side effects, so it is not tried."""
-    if getattr(factory, "func", factory) not in KINDS.values():
-        return
-    with torch.device("meta"):
-        needed = _BYTES_PER_WEIGHT * sum(parameter.numel() for parameter in factory(site).parameters())
-    limit = psutil.virtual_memory().total
-    if needed > limit:
-        raise UsageError(
-            f"The predictor at cut '{site.cut}' needs {needed / 2**30:,.0f} GiB to train; the limit is this "
-            f"machine's {limit / 2**30:,.0f} GiB of memory."
-        )

@@ -24,16 +24,9 @@ class Critic(nn.Module):
 
     conditioned = True
 
-    def __init__(
-        self,
-        site: Site,
-        hidden: int = 128,
-        label_weight: float = 1.0,
-        grid: int = 4,
-        outputs: int | None = None,
-    ) -> None:
+    def __init__(self, site: Site, hidden: int = 128, label_weight: float = 1.0, grid: int = 4) -> None:
         super().__init__()
-        outputs = outputs or site.regression_width or site.num_classes
+        outputs = site.regression_width or site.num_classes
         if outputs is None:
             raise UsageError(
                 f"The critic at cut '{site.cut}' needs labels: give num_classes or regression=True."

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from sg.errors import UsageError
-from sg.predictors.choice import Factory, refuse_oversized
+from sg.predictors.choice import Factory
 from sg.predictors.site import Site
 from sg.randomness import seeded
 
@@ -33,8 +33,6 @@ class CutPredictor(nn.Module):
         super().__init__()
         self.sites = list(sites)
         with seeded(seed, "predictor", sites[0].cut):
-            for site in sites:
-                refuse_oversized(factory, site)
             self.members = nn.ModuleList(factory(site) for site in sites)
 
     def aligned(self, activations: Sequence[Tensor], labels: Any) -> list[Tensor | None]:

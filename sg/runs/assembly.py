@@ -17,7 +17,8 @@ from sg.errors import UsageError, unknown
 from sg.injection import Balanced, Every
 from sg.randomness import seeded
 from sg.runs.config.components import build, build_factory, build_function, call
-from sg.runs.config.schema import Config, Injection
+from sg.runs.config.schema import Config, Injection, Schedule
+from sg.runs.folder import RunFolder
 from sg.runs.rates import rate_factor
 
 COPIES_OF_A_PARAMETER = 4  # itself, its gradient and Adam's two moments
@@ -70,6 +71,7 @@ def build_engine(config: Config, data: Data) -> Engine:
             optimizer=optimizer,
             lr_schedule=partial(rate_factor, config.lr_schedule),
             delay=config.schedule.delay,
+            free_running=_order(config.schedule),
             executor=build("executor", config.executor) if config.executor else "auto",
             device=config.device,
             precision=config.train.precision,
@@ -87,6 +89,10 @@ def _cut_rule(injection: Injection) -> list[str] | Every | Balanced:
         return Balanced(injection.stages)
     assert injection.after is not None
     return injection.after
+
+
+def _order(schedule: Schedule) -> bool | list[str]:
+    return schedule.free_running if schedule.replay is None else RunFolder(schedule.replay).order()
 
 
 def _predictors(config: Config) -> Any:

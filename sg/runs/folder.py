@@ -16,9 +16,9 @@ from sg.errors import UsageError
 from sg.runs.storage import FORMAT, require_format, to_json, write_atomically
 
 Row = dict[str, Any]
-PLOT = "curves.png"
+PLOT, _ORDER = "curves.png", "order.json"
 _RECORD, _CONFIG, _METRICS, _SUMMARY = "run.json", "config.yaml", "metrics.jsonl", "summary.json"
-_OUTPUTS = (_CONFIG, _METRICS, _SUMMARY, PLOT, "checkpoints", "trace.json", "timeline.png")
+_OUTPUTS = (_CONFIG, _METRICS, _SUMMARY, PLOT, _ORDER, "checkpoints", "trace.json", "timeline.png")
 
 
 def new_folder(parent: str | Path) -> Path:
@@ -50,6 +50,18 @@ class RunFolder:
         # What follows the last newline is a row that was still being written.
         lines = path.read_bytes().split(b"\n")[:-1] if path.exists() else []
         return [_parse(line, path) for line in lines if line.strip()]
+
+    def order(self) -> list[str]:
+        """Which stages took each batch, in a finished run whose stages ran freely."""
+        stored = self._read(_ORDER)
+        if stored is None:
+            raise UsageError(
+                f"{self.path} has no {_ORDER}. A run with schedule.free_running=true writes one."
+            )
+        return stored["order"]
+
+    def write_order(self, order: list[str]) -> None:
+        write_atomically(self.path / _ORDER, to_json({"format": FORMAT, "order": order}))
 
     @contextmanager
     def claimed(self) -> Iterator[Self]:

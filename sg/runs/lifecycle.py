@@ -128,6 +128,8 @@ def _results(loop: Loop, test_scores: dict[str, float]) -> Summary:
         "task": loop.data.task,
         "engine": engine.describe(),
     }
+    if engine.order.free:
+        folder.write_order(engine.order.taken)
     if engine.timeline is not None and engine.step > loop.first_step:
         results["timeline"] = engine.timeline.save(folder.path)
     return results

@@ -142,3 +142,10 @@ def test_the_documented_example_of_own_parts(tmp_path, monkeypatch):
     assert 100 - summary["test_top3"] < summary["test_error"] < 20
     assert summary["test_loss"] > 0.5  # the least that the smoothed loss can be
     assert RunFolder("runs/mine").record()["config"]["predictor"]["_target_"].startswith("my_parts.")
+
+
+def test_a_free_run_records_an_order_that_serial_replays(train):
+    free = train("schedule.free_running=true", "schedule.delay=4", "executor=threads", name="free")
+    replayed = train(f"schedule.replay={free['out_dir']}", "schedule.delay=4", name="replayed")
+    assert len(RunFolder(free["out_dir"]).order()) == 24
+    assert replayed["weights_sha256"] == free["weights_sha256"]

@@ -8,6 +8,7 @@ from typing import Any
 from omegaconf import OmegaConf
 
 from sg.errors import UsageError, unknown
+from sg.limits import MAX_DELAY
 
 Node = dict[str, Any]
 
@@ -16,7 +17,6 @@ COMPONENTS = ("data", "model", "method", "predictor", "optim", "executor", "logg
 GROUPS = (*COMPONENTS, "injection")
 CUT_RULES = ("after", "every", "stages")
 BUILT_IN_METRICS = ("loss", "error", "perplexity", "bits_per_character")
-MAX_DELAY = 1000
 
 
 @dataclass
@@ -30,6 +30,8 @@ class Injection:
 @dataclass
 class Schedule:
     delay: int
+    free_running: bool
+    replay: str | None
 
 
 @dataclass

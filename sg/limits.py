@@ -1,0 +1,3 @@
+"""Limits that the config checks before torch is imported, and the engine again."""
+
+MAX_DELAY = 1000
