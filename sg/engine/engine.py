@@ -14,7 +14,7 @@ from sg.engine.diagnostics import diagnose
 from sg.engine.executors import Executor
 from sg.engine.executors.choice import choose_executor
 from sg.engine.feed import Feed
-from sg.engine.job import Job, Messages
+from sg.engine.job import Job, Messages, StepWatcher
 from sg.engine.kernels import resolve_kernels
 from sg.engine.learner import OptimizerFactory
 from sg.engine.order import Order
@@ -23,7 +23,7 @@ from sg.engine.schedule import Plan, Schedule, Turn
 from sg.engine.splitting import Chain, split
 from sg.engine.state import FORMAT_VERSION, load_stages, stage_state
 from sg.engine.timeline import Timeline
-from sg.errors import NonFiniteError, StageError, UsageError, unknown
+from sg.errors import StageError, UsageError, unknown
 from sg.injection.cutting import find_cuts
 from sg.injection.placement import After, Every
 from sg.injection.probe import device_of, in_mode
@@ -110,14 +110,23 @@ class Engine:
         steady = self.method.plan(Turn(len(self.stages), delay, batch=2**40, seed=seed))
         costs = stage_costs(model, self.workers, inputs)
         self.executor = choose_executor(executor, self.device, steady, costs, self.order.free)
+        self.executor.prepare(costs, self._deciding_settings(steady))
         self.executor.attach(self.workers)
+        if self.executor.ranks > 1:
+            self.load_state_dict(self.state_dict())  # so that all start from the weights of rank 0
 
     def run(
-        self, batches: Iterable[Any], steps: int | None = None, stop: Callable[[], bool] | None = None
+        self,
+        batches: Iterable[Any],
+        steps: int | None = None,
+        stop: Callable[[], bool] | None = None,
+        on_step: StepWatcher | None = None,
     ) -> dict[str, list[float]]:
         """Train on (inputs, labels) pairs until they end, `steps` are done or `stop()` is true.
 
         Returns each metric's values in batch order. Dividing the steps over several calls changes nothing.
+        With several ranks, where ending a call drains the pipeline, rank 0 also calls
+        `on_step(step, metrics)` as each step ends on all of them. It must not use the engine.
         """
         self._require_whole()
         if not self.model.training:
@@ -134,13 +143,15 @@ class Engine:
             self.timeline,
             first_step=self.step,
             plan_of=self._plan,
+            feed=feed,
+            on_step=on_step,
         )
         self._failed = True
         with torch.enable_grad():
             self.executor.run(job)
         self.step = schedule.step
         results = job.results()
-        self._require_finite_weights()
+        job.require_finite_weights(range(len(self.stages)), self.step)
         self._failed = False
         if feed.error is not None:
             raise feed.error
@@ -149,6 +160,7 @@ class Engine:
     @contextmanager
     def evaluating(self) -> Iterator[None]:
         """Eval mode, no gradients, and the engine's precision."""
+        self.executor.refresh()
         with (
             in_mode(self.model, training=False),
             torch.no_grad(),
@@ -164,9 +176,12 @@ class Engine:
 
     def diagnose(self, inputs: Any, labels: Any) -> dict[str, float]:
         """Each cut's synthetic gradient against full backprop's on one batch. Training is not affected."""
-        return diagnose(self.model, self.workers, inputs, labels)
+        with self.executor.borrowing():
+            return diagnose(self.model, self.workers, inputs, labels)
 
     def standing(self) -> dict[str, float]:
+        if any(worker.standing() for worker in self.workers):
+            self.executor.refresh()
         return {name: value for worker in self.workers for name, value in worker.standing().items()}
 
     def describe(self) -> dict[str, Any]:
@@ -188,6 +203,7 @@ class Engine:
     def state_dict(self) -> dict[str, Any]:
         """All that a run needs to go on exactly. Like a module's, it shares the live tensors."""
         self._require_whole()
+        self.executor.refresh(everything=True)
         return {
             "format_version": FORMAT_VERSION,
             "step": self.step,
@@ -199,6 +215,8 @@ class Engine:
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        """With several ranks, all call this and load the state that rank 0 gives; the others may give {}."""
+        state = self.executor.agreed(state)
         if state.get("format_version") != FORMAT_VERSION:
             raise UsageError(
                 f"The state has format {state.get('format_version')}; this sg reads {FORMAT_VERSION}."
@@ -228,6 +246,25 @@ class Engine:
         """The settings on which the messages in flight depend."""
         return {"method": type(self.method).__name__, "delay": self.delay, "free_running": self.order.free}
 
+    def _deciding_settings(self, plan: Plan) -> dict[str, Any]:
+        optimizers = (part.learner.optimizer for stage in self.stages for part in stage.parts)
+        return {
+            **self._identity(),
+            "method's settings": {
+                name: each
+                for name, each in vars(self.method).items()
+                if type(each) in (bool, int, float, str)
+            },
+            "plan": repr(plan),
+            "cuts": self.cuts,
+            "seed": self.seed,
+            "device": self.device.type,
+            "precision": self._settings.bf16,
+            "optimizer": [f"{type(each).__name__} {each.defaults}" for each in optimizers if each],
+            "order": self.order.replayed,
+            "timing_decides": self.order.decides,
+        }
+
     def _plan(self, batch: int) -> Plan:
         return self.method.plan(
             Turn(len(self.stages), self.delay, batch, self.seed, self.order.active(batch))
@@ -236,10 +273,3 @@ class Engine:
     def _require_whole(self) -> None:
         if self._failed:
             raise StageError("The engine stopped in the middle of a step. Load a saved state to go on.")
-
-    def _require_finite_weights(self) -> None:
-        """A last bad update shows in no metric yet, and must not reach a checkpoint."""
-        for stage in self.stages:
-            sums = [each.detach().sum() for part in stage.parts for each in part.learner.parameters]
-            if sums and not torch.stack(sums).isfinite().all():
-                raise NonFiniteError(f"In {stage.name}, the weights became non-finite by step {self.step}.")

@@ -5,14 +5,14 @@ from dataclasses import dataclass
 from typing import Any
 
 from sg.engine.job import Tick
-from sg.engine.schedule import BATCH, Schedule
+from sg.engine.schedule import BATCH, Schedule, Task
 from sg.engine.stage import Stage
 from sg.errors import UsageError
 
 
 @dataclass
 class Feed:
-    """Ends cleanly when the data does, when `stop` says so or when the data fails, so no step is left half done."""
+    """Ends cleanly when the data ends or fails, or when `stop` says so: no step is left half done."""
 
     batches: Iterator[Any]
     schedule: Schedule
@@ -35,9 +35,13 @@ class Feed:
         except Exception as error:
             self.error = error
             return None
-        self.admit(step, able)
-        tasks = self.schedule.next_tick()
+        tasks = self.tasks_alone(able)
         readers = {task.op.stage for task in tasks if task.batch == step and BATCH in task.op.reads}
         return Tick(
             {(BATCH, stage, step): self.stages[stage].moved(tuple(batch)) for stage in readers}, tasks
         )
+
+    def tasks_alone(self, able: Sequence[bool] | None = None) -> list[Task]:
+        """The next tick without its batch, which another process may have read."""
+        self.admit(self.schedule.step, able)
+        return self.schedule.next_tick()

@@ -3,7 +3,7 @@
 import math
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -15,10 +15,12 @@ from sg.engine.timeline import Timeline
 from sg.errors import NonFiniteError, StageError
 
 if TYPE_CHECKING:
+    from sg.engine.feed import Feed
     from sg.methods.base import Worker
 
 Messages = dict[Key, Any]
 Metrics = dict[str, Tensor]
+StepWatcher = Callable[[int, dict[str, list[float]]], None]
 
 
 class Tick(NamedTuple):
@@ -45,6 +47,8 @@ class Job:
     first_step: int = field(kw_only=True)
     plan_of: Callable[[int], Plan] = field(kw_only=True)
     """The whole plan of a batch whose tick has been taken."""
+    feed: "Feed" = field(kw_only=True)
+    on_step: StepWatcher | None = field(default=None, kw_only=True)
     reports: list[tuple[Task, str, Tensor | float]] = field(default_factory=list)
 
     def ticks(self) -> Iterator[Tick]:
@@ -83,10 +87,10 @@ class Job:
         return messages, result.get("metrics", {})
 
     def record(self, task: Task, metrics: Metrics) -> None:
-        """A number on the CPU is checked at once. One on a device waits, since reading it would synchronise."""
+        """A number on the CPU is checked at once. One on a device waits, since reading it synchronises."""
         for name, value in metrics.items():
             self.reports.append(
-                (task, name, self._finite(task, name, value.item()) if value.is_cpu else value)
+                (task, name, self.finite(task, name, value.item()) if value.is_cpu else value)
             )
 
     def results(self) -> dict[str, list[float]]:
@@ -96,10 +100,17 @@ class Job:
         read = iter(torch.stack([each.to(on_device[0]) for each in on_device]).tolist() if on_device else ())
         results: dict[str, list[float]] = defaultdict(list)
         for task, name, value in reports:
-            results[name].append(self._finite(task, name, next(read) if isinstance(value, Tensor) else value))
+            results[name].append(self.finite(task, name, next(read) if isinstance(value, Tensor) else value))
         return dict(results)
 
-    def _finite(self, task: Task, name: str, value: float) -> float:
+    def require_finite_weights(self, stages: Iterable[int], step: int) -> None:
+        """A last bad update shows in no metric yet, and must not reach a checkpoint."""
+        for stage in (self.workers[index].stage for index in stages):
+            sums = [each.detach().sum() for part in stage.parts for each in part.learner.parameters]
+            if sums and not torch.stack(sums).isfinite().all():
+                raise NonFiniteError(f"In {stage.name}, the weights became non-finite by step {step}.")
+
+    def finite(self, task: Task, name: str, value: float) -> float:
         if not math.isfinite(value):
             stage = self.workers[task.op.stage].stage
             raise NonFiniteError(f"In {stage.name}, {name} became {value} at step {task.batch + 1}.")

@@ -1,6 +1,7 @@
 """What the engine asks of an executor."""
 
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import TYPE_CHECKING, Any
 
 from sg.engine.job import Job
@@ -13,12 +14,28 @@ class Executor:
     """Decides where and when tasks run. It knows nothing of the method, and cannot change the result."""
 
     name: str
+    ranks = 1
+    """How many processes share the stages."""
+
+    def prepare(self, costs: Sequence[float], settings: dict[str, Any]) -> None:
+        """Called once, with each stage's cost and, as plain values, the settings that decide the result."""
 
     def attach(self, workers: Sequence["Worker"]) -> None:
         """Called before the first job, and again after the engine has loaded a state."""
 
     def run(self, job: Job) -> None:
         raise NotImplementedError
+
+    def refresh(self, everything: bool = False) -> None:
+        """Update the weights of stages that ran elsewhere; with `everything`, all of their state."""
+
+    def borrowing(self) -> AbstractContextManager[None]:
+        """For a reader that changes the stages and puts them back: they are current, and its alone."""
+        return nullcontext()
+
+    def agreed(self, state: Any) -> Any:
+        """The state that every process is to load."""
+        return state
 
     def describe(self) -> dict[str, Any]:
         return {"name": self.name}

@@ -22,10 +22,11 @@ class _Entry:
 
 
 class Dispatcher:
-    """Any thread takes the oldest task that can run, which balances stages over threads by their real cost."""
+    """Any thread takes the oldest task that can run, which balances stages over threads by real cost."""
 
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: Job, perform: Callable[[Task, list[Any]], Messages] | None = None) -> None:
         self._job = job
+        self._perform = perform or job.perform
         self._lock = threading.Lock()
         self._has_work = threading.Condition(self._lock)
         self._progressed = threading.Condition(self._lock)
@@ -78,7 +79,7 @@ class Dispatcher:
         try:
             while taken := self._exchange(entry, messages):
                 entry = taken[0]
-                messages = self._job.perform(entry.task, taken[1])
+                messages = self._perform(entry.task, taken[1])
                 del taken
         except BaseException as error:
             self.close(error)

@@ -1,0 +1,127 @@
+"""Rank 0 reads the data and calls each tick, so where a job ends takes no vote. The others follow.
+
+rank 0    tick, tick, tick, ... last                        end (everyone's metrics)
+others          settled, settled, ...  settled  finished
+"""
+
+import time
+from collections import defaultdict
+from typing import Any
+
+from sg.engine.executors.distributed.shift import Report, Shift
+from sg.engine.job import Job, Tick
+from sg.engine.schedule import Op, Task
+from sg.errors import StageError
+from sg.randomness import GENERATOR_LOCK
+
+_NEWS = ("messages", "progress", "settled")
+
+
+class Leader:
+    def __init__(self, shift: Shift, delay: int, stopped: bool) -> None:
+        self._shift, self._job, self._team = shift, shift.job, shift.team
+        self._longest_wait, self._stopped = delay, stopped
+        self._settled_at = [shift.begun] * self._team.size
+        self._settled = shift.begun
+        self._reports: dict[int, list[Report]] = defaultdict(list)
+        self._own_stop, self._job.feed.stop = self._job.feed.stop, self._stops
+
+    def run(self) -> bool:
+        """Returns whether any rank asked to stop."""
+        shift, team = self._shift, self._team
+        while self._call_tick():
+            # This bounds every queue on every rank: the batches that the delay hides, and two for each rank.
+            while shift.begun - self._settled > self._longest_wait + 2 * team.size or team.has(*_NEWS):
+                self._attend()
+        team.announce("last")
+        while self._settled < shift.begun:
+            self._attend()
+        shift.finish()
+        for peer in team.peers:
+            _add_spans(self._job, *team.take("finished", sender=peer).content)
+        reports = [report for tick in sorted(self._reports) for report in self._reports[tick]]
+        error = self._job.feed.error
+        team.announce("end", reports, self._stopped, error and f"{type(error).__name__}: {error}")
+        _keep(self._job, reports)
+        return self._stopped
+
+    def _stops(self) -> bool:
+        self._stopped = self._stopped or bool(self._own_stop and self._own_stop())
+        return self._stopped
+
+    def _call_tick(self) -> bool:
+        with GENERATOR_LOCK:  # the data may use the generator that a stage has just seeded
+            tick = self._job.next_tick(None)
+        if tick is None:
+            return False
+        waits = (max(task.op.lag, task.op.slack or 0) for task in tick.tasks)
+        self._longest_wait = max([self._longest_wait, *waits])
+        self._team.announce("tick")
+        self._shift.begin(tick)
+        return True
+
+    def _attend(self) -> None:
+        sender, kind, content = self._team.take(*_NEWS)
+        if kind == "messages":
+            self._shift.receive(*content)
+            return
+        settled, reports, stop = content or (self._shift.settled(), self._shift.new_reports(), False)
+        self._settled_at[sender] = settled
+        self._stopped |= stop
+        for report in reports:
+            self._reports[report[0]].append(report)
+        while self._settled < min(self._settled_at):
+            self._settled += 1
+            if self._job.on_step is not None:
+                metrics = defaultdict(list)
+                for *_, name, value in sorted(self._reports[self._settled - 1], key=lambda each: each[:3]):
+                    metrics[name].append(value)
+                self._job.on_step(self._settled, dict(metrics))
+
+
+def follow(shift: Shift) -> bool:
+    """Returns whether any rank asked to stop."""
+    job, team = shift.job, shift.team
+    reported, called_last = shift.begun, False
+    while not called_last or reported < shift.begun:
+        _, kind, content = team.take("tick", "last", "messages", "progress")
+        if kind == "tick":
+            shift.begin(Tick({}, job.feed.tasks_alone()))
+        elif kind == "messages":
+            shift.receive(*content)
+        called_last |= kind == "last"
+        if (settled := shift.settled()) > reported:
+            reported = settled
+            team.post(0, "settled", settled, shift.new_reports(), bool(job.feed.stop and job.feed.stop()))
+    shift.finish()
+    team.post(0, "finished", _spans(job))
+    reports, stopped, data_error = team.take("end").content
+    _keep(job, reports)
+    if data_error:
+        job.feed.error = StageError(f"The data failed on rank 0. {data_error}")
+    return stopped
+
+
+def _keep(job: Job, reports: list[Report]) -> None:
+    job.reports = [(Task(Op(stage, ""), batch), name, value) for _, batch, stage, name, value in reports]
+
+
+def _spans(job: Job) -> list[Any]:
+    offset = _clock_offset()
+    return [
+        (op.stage, op.name, op.lag, op.slack, batch, start + offset, end + offset)
+        for (op, batch), start, end in (job.timeline.spans if job.timeline else ())
+        if batch + op.lag >= job.first_step
+    ]
+
+
+def _add_spans(job: Job, spans: list[Any]) -> None:
+    if job.timeline is not None:
+        offset = _clock_offset()
+        for stage, name, lag, slack, batch, start, end in spans:
+            job.timeline.add(Task(Op(stage, name, lag=lag, slack=slack), batch), start - offset, end - offset)
+
+
+def _clock_offset() -> float:
+    """From the timeline's clock, which is each host's own, to the time of day."""
+    return time.time() - time.perf_counter()

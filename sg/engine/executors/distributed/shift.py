@@ -1,0 +1,109 @@
+"""One rank's share of a job."""
+
+import threading
+from collections import Counter, defaultdict
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from typing import Any
+
+from sg.engine.executors.dispatcher import Dispatcher
+from sg.engine.executors.distributed.team import Team
+from sg.engine.executors.threads import running
+from sg.engine.job import Job, Messages, Tick
+from sg.engine.schedule import BATCH, Task
+
+Report = tuple[int, int, int, str, float]
+"""A metric's tick, batch, stage, name and value."""
+
+
+class Shift:
+    """Runs this rank's tasks on one thread, and trades their messages through `send`.
+
+    A tick is settled here once its tasks have run and the messages that it writes to this rank have come.
+    """
+
+    def __init__(self, job: Job, team: Team, owners: Sequence[int], send: Callable[..., None]) -> None:
+        self.job, self.team, self._owners, self._send = job, team, owners, send
+        self._dispatcher = Dispatcher(job, self._perform)
+        self._owed: Counter[int] = Counter()
+        self._lock = threading.Lock()
+        self.begun = self._settled = job.first_step
+
+    def working(self) -> AbstractContextManager[None]:
+        return running(self._dispatcher, 1)
+
+    def begin(self, tick: Tick) -> None:
+        """`tick` has the tasks of all ranks and, on rank 0, the batch."""
+        own = [task for task in tick.tasks if self._is_own(task.op.stage)]
+        owed = len(own) + sum(
+            self._is_own(stage)
+            for task in tick.tasks
+            if not self._is_own(task.op.stage)
+            for _, stage in task.op.writes
+        )
+        if self.team.rank:
+            owed += sum(BATCH in task.op.reads for task in own)
+        self._owe(self.begun, owed)
+        self._dispatcher.submit(Tick(self._kept(self.begun, tick.messages), own))
+        self.begun += 1
+
+    def receive(self, tick: int, messages: Messages) -> None:
+        self._dispatcher.submit(Tick(messages, []))
+        self._owe(tick, -len(messages))
+
+    def settled(self) -> int:
+        """The first tick that is not settled."""
+        with self._lock:
+            while self._settled < self.begun and not self._owed[self._settled]:
+                del self._owed[self._settled]
+                self._settled += 1
+        return self._settled
+
+    def finish(self) -> None:
+        self._dispatcher.wait_until(lambda: not self._dispatcher.open_ticks)
+        self.job.require_finite_weights(
+            [stage for stage in range(len(self._owners)) if self._is_own(stage)], self.begun
+        )
+
+    def new_reports(self) -> list[Report]:
+        reports = self.job.reports[:]
+        del self.job.reports[: len(reports)]
+        return [
+            (
+                task.batch + task.op.lag,
+                task.batch,
+                task.op.stage,
+                name,
+                self.job.finite(task, name, float(value)),
+            )
+            for task, name, value in reports
+        ]
+
+    def _perform(self, task: Task, inputs: Sequence[Any]) -> Messages:
+        tick = task.batch + task.op.lag
+        try:
+            messages = self._kept(tick, self.job.perform(task, inputs))
+        except BaseException as error:
+            self.team.fail(error)
+            raise
+        self._owe(tick, -1)
+        return messages
+
+    def _kept(self, tick: int, messages: Messages) -> Messages:
+        """Send off the messages for other ranks, and return the rest."""
+        by_rank: dict[int, Messages] = defaultdict(dict)
+        for key, message in messages.items():
+            by_rank[self._owners[key[1]]][key] = message
+        kept = by_rank.pop(self.team.rank, {})
+        for rank, theirs in by_rank.items():
+            self._send(rank, "messages", tick, theirs)
+        return kept
+
+    def _owe(self, tick: int, change: int) -> None:
+        with self._lock:
+            self._owed[tick] += change
+            if not self._owed[tick]:
+                self.team.post(self.team.rank, "progress")
+
+    def _is_own(self, stage: int) -> bool:
+        return self._owners[stage] == self.team.rank
