@@ -9,7 +9,7 @@ from sg.runs.signals import Interrupted
 __all__ = ["Config", "Interrupted", "RunFolder", "compose", "run"]
 
 
-def run(config: Config, *, progress: bool = True) -> dict[str, Any]:
+def run(config: Config, *, progress: bool = True, plot: bool = True) -> dict[str, Any]:
     """Start, resume or extend the run, and return its summary. A finished run is left as it is.
 
     Raises `UsageError` for a mistake in the settings, `StageError` when training fails, and
@@ -17,4 +17,4 @@ def run(config: Config, *, progress: bool = True) -> dict[str, Any]:
     """
     from sg.runs.lifecycle import run_to_end  # imports torch, which a config error must not wait for
 
-    return run_to_end(config, progress)
+    return run_to_end(config, progress, plot)

@@ -5,27 +5,38 @@ import logging
 import uuid
 from contextlib import ExitStack, closing, suppress
 from dataclasses import asdict, replace
+from functools import partial
 from importlib.metadata import version
 from typing import Any
 
 import torch
 
-from sg.runs.assembly import build_data, build_engine, resolve_device
+from sg.engine.executors import Distributed
+from sg.runs.assembly import build_data, build_executor, resolve_device
 from sg.runs.config import Config
 from sg.runs.config.components import build
-from sg.runs.folder import PLOT, RunFolder, new_folder
+from sg.runs.folder import PLOT, RunFolder
+from sg.runs.launch import Launch
 from sg.runs.loggers import Logger
 from sg.runs.loop import Loop
 from sg.runs.plots import plot_curves
+from sg.runs.ranks import run_on_ranks
 from sg.runs.resume import continuing, require_same_data, with_choices
-from sg.runs.signals import Interrupted, StopRequest
+from sg.runs.signals import Interrupted
 
 log = logging.getLogger(__name__)
 Summary = dict[str, Any]
 
 
-def run_to_end(config: Config, show_progress: bool) -> Summary:
+def run_to_end(config: Config, show_progress: bool, plot: bool) -> Summary:
     config = replace(config, device=resolve_device(config.device))
+    executor = build_executor(config)
+    if isinstance(executor, Distributed):
+        return run_on_ranks(config, executor, partial(_run, show_progress=show_progress))
+    return _run(config, Launch(executor), show_progress)
+
+
+def _run(config: Config, launch: Launch, show_progress: bool) -> Summary:
     with ExitStack() as stack:
         folder, record, earlier = None, None, None
         if config.out_dir is not None:
@@ -44,11 +55,11 @@ def run_to_end(config: Config, show_progress: bool) -> Summary:
         # Nothing is written until the settings have proved usable, so that a mistake does not tie up out_dir.
         config = with_choices(config, kernels="auto", horizon=config.train.steps)
         logger: Logger = build("logger", config.logger)
-        engine = stack.enter_context(closing(build_engine(config, data)))
-        folder = folder or stack.enter_context(RunFolder(new_folder("outputs")).claimed())
+        engine = stack.enter_context(closing(launch.engine(config, data)))
+        folder = folder or stack.enter_context(RunFolder(launch.new_folder()).claimed())
         config = with_choices(config, kernels=engine.kernels, horizon=config.train.steps)
         config = replace(config, out_dir=str(folder.path))
-        stop = stack.enter_context(StopRequest())
+        stop = stack.enter_context(launch.stop)
         loop = Loop(config, data, engine, folder, stop)
         _announce(loop, record)
 
@@ -64,7 +75,7 @@ def run_to_end(config: Config, show_progress: bool) -> Summary:
             }
         )
         logger.start(folder, run_id, asdict(config))
-        summary = _train_and_report(loop, logger, show_progress)
+        summary = _train_and_report(loop, logger, show_progress, plot)
         if summary["status"] == "interrupted":
             raise Interrupted(
                 stop.signal_number,
@@ -89,14 +100,14 @@ def _announce(loop: Loop, record: dict[str, Any] | None) -> None:
         )
 
 
-def _train_and_report(loop: Loop, logger: Logger, show_progress: bool) -> Summary:
+def _train_and_report(loop: Loop, logger: Logger, show_progress: bool, plot: bool) -> Summary:
     folder = loop.folder
     summary: Summary = {"status": "running", "steps": loop.saved_step, "out_dir": str(folder.path)}
     try:
         folder.write_summary(summary)
         loop.train(logger, show_progress)
         scores = {} if loop.stop() else loop.evaluate(loop.engine, loop.data.test, loop.stop)
-        ending = {"status": "interrupted"} if loop.stop() else _results(loop, scores)
+        ending = {"status": "interrupted"} if loop.stop() else _results(loop, scores, plot)
         folder.write_summary(summary | {"steps": loop.saved_step} | ending)
         summary = folder.summary() or {}
         return summary
@@ -110,11 +121,12 @@ def _train_and_report(loop: Loop, logger: Logger, show_progress: bool) -> Summar
         logger.finish(summary)
 
 
-def _results(loop: Loop, test_scores: dict[str, float]) -> Summary:
+def _results(loop: Loop, test_scores: dict[str, float], plot: bool) -> Summary:
     """Draws the pictures too, so that a run marked as finished has them."""
     config, engine, folder = loop.config, loop.engine, loop.folder
     rows, seconds = folder.metrics(), loop.progress.train_seconds
-    plot_curves(rows, folder.path / PLOT)
+    if plot:
+        plot_curves(rows, folder.path / PLOT)
     results = {
         "status": "finished",
         **{f"test_{name}": score for name, score in test_scores.items()},

@@ -6,7 +6,7 @@ from pathlib import Path
 import yaml
 from hydra._internal.core_plugins.file_config_source import FileConfigSource
 from hydra.plugins.config_source import ConfigResult
-from omegaconf import OmegaConf
+from omegaconf import DictConfig, ListConfig, OmegaConf
 
 from sg.errors import UsageError
 
@@ -30,14 +30,7 @@ class ConfigFolder(FileConfigSource):
 
     def load_config(self, config_path: str) -> ConfigResult:
         file = self.file(config_path)
-        try:
-            text = file.read_text(encoding="utf-8-sig")
-            _check_yaml(file, text)
-            content = OmegaConf.create(text)
-        except UnicodeDecodeError as error:
-            raise UsageError(f"{file} is not UTF-8 text. Save it as UTF-8.") from error
-        except yaml.YAMLError as error:
-            raise UsageError(f"{file} is not valid YAML: {error}") from error
+        text, content = read_yaml(file)
         if is_experiment(config_path) and not content:
             raise UsageError(f"{file} sets nothing.")
         header = _HEADER.search(text)
@@ -45,6 +38,18 @@ class ConfigFolder(FileConfigSource):
         return ConfigResult(
             provider=self.provider, path=self.full_path(), config=content, header={"package": package}
         )
+
+
+def read_yaml(file: Path) -> tuple[str, DictConfig | ListConfig]:
+    """The text of a file of 'key: value' lines, and what it says."""
+    try:
+        text = file.read_text(encoding="utf-8-sig")
+        _check_yaml(file, text)
+        return text, OmegaConf.create(text)
+    except UnicodeDecodeError as error:
+        raise UsageError(f"{file} is not UTF-8 text. Save it as UTF-8.") from error
+    except yaml.YAMLError as error:
+        raise UsageError(f"{file} is not valid YAML: {error}") from error
 
 
 def _check_yaml(file: Path, text: str) -> None:
