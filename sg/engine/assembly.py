@@ -94,10 +94,11 @@ def stage_costs(model: nn.Module, workers: Sequence["Worker"], inputs: Any) -> l
     """Roughly, each stage's floating-point operations in a forward pass, with those of its helpers."""
     costs = []
     value = fresh_copy(inputs)
-    with untouched(model, training=True), torch.no_grad():
+    # Under no_grad, the counter fails on a module that is given a view of a parameter.
+    with untouched(model, training=True), torch.enable_grad():
         for stage in (worker.stage for worker in workers):
             with FlopCounterMode(display=False) as counter:
-                value = stage.run_module(value)
+                value = fresh_copy(stage.run_module(value))
             positions = sum(math.prod(site.shape) // site.features for site in stage.sites)
             weights = sum(each.numel() for part in stage.parts[1:] for each in part.learner.parameters)
             costs.append(float(counter.get_total_flops() + 2 * positions * weights))
