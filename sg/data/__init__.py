@@ -7,9 +7,12 @@ from sg.data.characters import text, tiny_shakespeare
 from sg.data.cifar import cifar10
 from sg.data.cifar_jpeg import cifar10_jpeg
 from sg.data.datasets import from_datasets
+from sg.data.digit_streams import mnist_streams
 from sg.data.images import image_folder
 from sg.data.in_memory import TensorSplit
 from sg.data.mnist_family import fashion_mnist, mnist
+from sg.data.random_symbols import symbols
+from sg.data.text_streams import penn_treebank, text_stream
 
 __all__ = [
     "Data",
@@ -22,7 +25,11 @@ __all__ = [
     "from_datasets",
     "image_folder",
     "mnist",
+    "mnist_streams",
     "npz",
+    "penn_treebank",
+    "symbols",
     "text",
+    "text_stream",
     "tiny_shakespeare",
 ]

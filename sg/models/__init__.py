@@ -4,5 +4,7 @@ from sg.models.cnn import CNN
 from sg.models.fcn import FCN
 from sg.models.gpt import GPT
 from sg.models.resnet import ResNet
+from sg.models.rnn import RNN
+from sg.models.two_rates import TwoRates
 
-__all__ = ["CNN", "FCN", "GPT", "ResNet"]
+__all__ = ["CNN", "FCN", "GPT", "RNN", "ResNet", "TwoRates"]

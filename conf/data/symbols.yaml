@@ -1,0 +1,3 @@
+_target_: sg.data.symbols
+bits: 2  # in one symbol
+longest: 32  # symbols in a curriculum's last level

@@ -1,0 +1,23 @@
+# @package _global_
+# MNIST row by row: 28 steps in windows of 4, with the label at the end.
+defaults:
+  - override /data: mnist
+  - override /model: rnn
+  - override /method: recurrent
+  - override /predictor: critic
+
+injection:
+  after: []
+
+method:
+  window: 4
+  positions: 6
+  predictor_lr_factor: 10.0
+
+predictor:
+  hidden: 0
+
+train:
+  steps: 2000
+  batch_size: 64
+  kernels: default

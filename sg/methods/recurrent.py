@@ -1,0 +1,187 @@
+"""Recurrent DNI (Jaderberg et al. 2017), and the two baselines that it lies between."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass
+from itertools import pairwise
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from sg.engine.schedule import Plan, Turn
+from sg.engine.stage import Stage
+from sg.errors import UsageError, unknown
+from sg.injection.probe import untouched
+from sg.losses import IGNORED_LABEL
+from sg.methods.base import Method, Result, Worker, forward_op
+from sg.predictors import PredictorSpec
+from sg.recurrent import Recurrent, WindowEdge, upcoming_targets
+from sg.recurrent.curriculum import FIRST_SYMBOL, TASKS, Level
+from sg.recurrent.predictors import CUT
+
+
+@dataclass
+class RecurrentDNI(Method):
+    """Trains a `Recurrent` model with one update for each `window` steps. `WindowEdge` explains the settings.
+
+    Without `synthetic` it is truncated BPTT, and with `window=None` full BPTT. A batch of plain inputs holds
+    whole episodes. With inputs `(x, ends)`, episodes end only where marked, and go on into the next batch.
+    """
+
+    window: int | None = 4
+    synthetic: bool = True
+    predictor: PredictorSpec = "auto"
+    predictor_lr_factor: float = 1.0
+    lookahead: int = 1
+    positions: int = 1
+    scale: float = 1.0
+    scale_target: bool = True
+    auxiliary: float = 0.0
+    stagger: bool = False
+    """Whether the edges move by one step with each batch, so that they fall everywhere in an episode."""
+    curriculum: str | None = None
+
+    def __post_init__(self) -> None:
+        if self.window is not None and (not isinstance(self.window, int) or self.window < 1):
+            raise UsageError(f"A window is at least 1 whole step, or null for full BPTT, not {self.window}.")
+        if self.predictor_lr_factor < 0:
+            raise UsageError("predictor_lr_factor cannot be negative.")
+        if self.curriculum not in (None, *TASKS):
+            raise unknown("curriculum", str(self.curriculum), TASKS)
+
+    def workers(self, stages: Sequence[Stage], example: tuple[Any, Any]) -> list[Worker]:
+        if len(stages) > 1:
+            raise UsageError("The recurrent method cuts time, not layers. Set injection.after=[] (after=[]).")
+        return [RecurrentWorker(stages[0], self, example)]
+
+    def plan(self, turn: Turn) -> Plan:
+        return (forward_op(turn, 0, "train"),)
+
+    def edges(self, number: int, steps: int) -> list[int]:
+        """How many steps lie behind the end of each of this batch's windows."""
+        if self.window is None:
+            return [steps]
+        return [
+            *range(self.window - (number % self.window if self.stagger else 0), steps, self.window),
+            steps,
+        ]
+
+
+class RecurrentWorker(Worker):
+    def __init__(self, stage: Stage, method: RecurrentDNI, example: tuple[Any, Any]) -> None:
+        super().__init__(stage)
+        if not isinstance(stage.part.module, Recurrent):
+            raise UsageError("The recurrent method needs an sg.recurrent.Recurrent model, such as model=rnn.")
+        self.model, self.method = stage.part.module, method
+        (inputs, ends), labels = _with_ends(example[0]), example[1]
+        with torch.no_grad(), untouched(self.model, training=False):
+            outputs = self.model(inputs, ends).shape[-1]
+        if ends is not None and not self.model.every_step:
+            raise UsageError("With marked episode ends, the model must be read out at every step.")
+        if method.curriculum:
+            if ends is not None or inputs.is_floating_point() or inputs.min() < FIRST_SYMBOL:
+                raise UsageError("A curriculum builds its episodes from data=symbols.")
+            self.memory["level"] = asdict(Level(method.curriculum))
+        self.edge = WindowEdge(
+            self.model.initial_state(len(inputs)),
+            batch_axis=self.model.batch_axis,
+            predictor=method.predictor if method.synthetic and method.window else None,
+            num_classes=None if labels.is_floating_point() else outputs,
+            seed=stage.part.settings.seed,
+            **{name: getattr(method, name) for name in _EDGE_SETTINGS},
+        )
+        if self.edge.predictors is not None:
+            stage.add("predictor", self.edge.predictors, method.predictor_lr_factor)
+        # The first window cannot show whether a later one draws, so every window is seeded.
+        stage.part.draws |= {"forward": True, "backward": True}
+
+    def train(self, number: int, **message: Any) -> Result:
+        value, labels = message["batch"]
+        inputs, ends = _with_ends(value)
+        if not self.method.curriculum:
+            return {"metrics": self._through_windows(number, inputs, labels, ends)}
+        level = Level(**self.memory["level"])
+        metrics = self._through_windows(number, *level.episode(inputs), None)
+        level = level.after(metrics["loss"].item(), longest=inputs.shape[1])
+        self.memory = {**self.memory, "level": asdict(level)}
+        return {"metrics": metrics}
+
+    def standing(self) -> dict[str, float]:
+        return {"solved_length": self.memory["level"]["solved"]} if self.method.curriculum else {}
+
+    def _through_windows(
+        self, number: int, inputs: Tensor, labels: Tensor, ends: Tensor | None
+    ) -> dict[str, Tensor]:
+        steps = inputs.shape[self.model.time_axis]
+        edges = self.method.edges(number, steps)
+        counts = self._labels_in_each_step(labels, steps)
+        total = max(1, sum(counts))
+        upcoming = self._upcoming(labels, edges, ends)
+
+        def window(index: int, start: int, stop: int) -> Tensor:
+            marks = None if ends is None else ends[:, start:stop]
+            state = self.edge.enter(self.model.initial_state(len(inputs)))
+            piece = inputs.narrow(self.model.time_axis, start, stop - start)
+            features, state = self.model.unroll(piece.clone(), state, marks)
+            loss = None
+            if count := sum(counts[start:stop]):
+                wanted = labels[:, start:stop] if self.model.every_step else labels
+                loss = self.stage.loss(self.model.read(features), wanted) * (count / total)
+            return self.edge.leave(
+                state,
+                loss,
+                upcoming=None if upcoming is None else upcoming[index],
+                ends=stop == steps if marks is None else marks,
+                position=index,
+                term_weight=self.stage.loss_scale / total,
+            )
+
+        self.edge.carried = self.memory.get("carried", {})
+        losses, measures = [], defaultdict(list)
+        for index, (start, stop) in enumerate(pairwise([0, *edges])):
+            key = number << 32 | index  # for the random numbers, which must differ between windows
+            losses.append(self._update(key, self.stage.part.call(key, window, index, start, stop)))
+            for name, value in self.edge.measures.items():
+                measures[f"cut/{CUT}/{name}"].append(value)
+        self.memory = {**self.memory, "carried": self.edge.carried}
+        means = {name: torch.stack(values).mean() for name, values in measures.items()}
+        return {"loss": torch.stack(losses).sum(), **means}
+
+    def _update(self, key: int, loss: Tensor) -> Tensor:
+        model, *helpers = self.stage.parts
+        theirs = [parameter for part in helpers for parameter in part.learner.parameters]
+        for part, gradients in zip(
+            self.stage.parts, model.gradients(key, [loss], None, theirs), strict=False
+        ):
+            if any(gradient is not None for gradient in gradients):
+                part.learner.apply(gradients)
+        return loss.detach()
+
+    def _labels_in_each_step(self, labels: Tensor, steps: int) -> list[int]:
+        if not self.model.every_step:
+            return [0] * (steps - 1) + [len(labels)]
+        if labels.shape[1:2] != (steps,):
+            raise UsageError(
+                f"The labels need an entry for each of {steps} steps, not {tuple(labels.shape)}."
+            )
+        return (
+            [len(labels)] * steps if labels.is_floating_point() else (labels != IGNORED_LABEL).sum(0).tolist()
+        )
+
+    def _upcoming(self, labels: Tensor, edges: Sequence[int], ends: Tensor | None) -> Tensor | None:
+        if self.edge.predictors is None or not self.edge.predictors.lookahead:
+            return None
+        if not self.model.every_step:
+            labels = F.pad(labels.reshape(-1, 1), (edges[-1] - 1, 0), value=IGNORED_LABEL)
+        return upcoming_targets(labels, edges, self.method.lookahead, ends)
+
+
+_EDGE_SETTINGS = ("lookahead", "positions", "scale", "scale_target", "auxiliary")
+
+
+def _with_ends(inputs: Any) -> tuple[Tensor, Tensor | None]:
+    if isinstance(inputs, Mapping):
+        return inputs["inputs"], inputs.get("ends")
+    return (inputs, None) if isinstance(inputs, Tensor) else (*inputs, None)[:2]
