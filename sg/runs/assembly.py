@@ -13,6 +13,7 @@ from torch.nn.modules.module import register_module_parameter_registration_hook
 from sg.data import Data
 from sg.data.base import Batch
 from sg.engine import Engine
+from sg.engine.executors import Executor
 from sg.errors import UsageError, unknown
 from sg.injection import Balanced, Every
 from sg.randomness import seeded
@@ -56,7 +57,12 @@ def training_batches(config: Config, data: Data, start: int) -> Iterator[Batch]:
     return data.train.training_batches(batch_size, seed=config.seed, start=start, device=config.device)
 
 
-def build_engine(config: Config, data: Data) -> Engine:
+def build_executor(config: Config) -> Executor | None:
+    """None leaves the choice to the engine."""
+    return build("executor", config.executor) if config.executor else None
+
+
+def build_engine(config: Config, data: Data, executor: Executor | None = None) -> Engine:
     example = next(training_batches(config, data, 0))
     optimizer = build_factory("optim", config.optim)
     call("optim", optimizer, [nn.Parameter(torch.zeros(1, 1))])  # a bad setting is refused here, by name
@@ -72,7 +78,7 @@ def build_engine(config: Config, data: Data) -> Engine:
             lr_schedule=partial(rate_factor, config.lr_schedule),
             delay=config.schedule.delay,
             free_running=_order(config.schedule),
-            executor=build("executor", config.executor) if config.executor else "auto",
+            executor=executor or build_executor(config) or "auto",
             device=config.device,
             precision=config.train.precision,
             kernels=config.train.kernels,

@@ -2,6 +2,7 @@
 
 import argparse
 import logging
+import os
 import signal
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, replace
@@ -12,7 +13,7 @@ from hydra.core.hydra_config import HydraConfig
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 
-from sg.errors import NonFiniteError, StageError, UsageError
+from sg.errors import StageError, UsageError
 from sg.runs import Interrupted, compose, run
 from sg.runs.config.files import BUILT_IN
 from sg.runs.config.loader import PRIMARY, Loader, job_values
@@ -31,10 +32,16 @@ def train(arguments: Sequence[str]) -> int:
     def command() -> None:
         if options.cfg:
             print(OmegaConf.to_yaml(asdict(compose(options.overrides, options.config_dir))), end="")
+        elif options.multirun and "TORCHELASTIC_RUN_ID" in os.environ:
+            raise UsageError(
+                "Under torchrun, each rank would start a sweep. Call torchrun once for each run."
+            )
         elif options.multirun:
             _multirun(options.overrides, options.config_dir)
         else:
-            print(describe(run(compose(options.overrides, options.config_dir))))
+            summary = run(config := compose(options.overrides, options.config_dir))
+            if not config.executor.get("_target_", "").endswith(".Distributed") or os.environ["RANK"] == "0":
+                print(describe(summary))
 
     return exit_status(command)
 
@@ -71,7 +78,7 @@ def exit_status(command: Callable[[], None]) -> int:
         return 2
     except (StageError, OSError) as error:
         # A crash in a stage is a bug in the model or in sg, and its traceback is the lead.
-        is_crash = isinstance(error, StageError) and not isinstance(error, NonFiniteError)
+        is_crash = isinstance(error, StageError) and error.__cause__ is not None
         log.error("Error: %s", error, exc_info=is_crash and not isinstance(error.__cause__, UsageError))
         return 1
     finally:

@@ -2,11 +2,14 @@
 
 At each pause the checkpoint comes first and the step's metrics row second. So a checkpoint at step s goes
 with exactly the rows before s, and a run resumed from it carries on at the same line of the loop.
+
+On several ranks a pause drains the pipeline, so rows that need no weights are written while it runs.
 """
 
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import asdict, dataclass, field
+from functools import partial
 from statistics import fmean
 
 from tqdm import tqdm
@@ -22,6 +25,8 @@ from sg.runs.evaluation import Evaluator
 from sg.runs.folder import Row, RunFolder
 from sg.runs.loggers import Logger
 from sg.runs.rates import rate_factor
+
+_ROWS_BETWEEN_PAUSES = 20
 
 
 @dataclass
@@ -43,6 +48,7 @@ class Loop:
         if checkpoint := load_checkpoint(folder):
             engine.load_state_dict(checkpoint["engine"])
             self.progress = Progress(**checkpoint["progress"])
+        self._logs_in_passing = engine.executor.ranks > 1 and not engine.standing()
         self.first_step = self.saved_step = engine.step
         self._began = time.perf_counter() - self.progress.wall_seconds
 
@@ -53,38 +59,55 @@ class Loop:
         batches = training_batches(self.config, self.data, engine.step)
         hidden = None if show_progress else True  # None: shown on a terminal only
         with tqdm(total=train.steps, initial=engine.step, unit="step", disable=hidden, leave=False) as bar:
+            write = partial(self._write, logger, bar)
             while not self.stop():
                 row = self._row()
                 if self.stop():  # an evaluation may have been cut short
                     break
                 if row:
-                    self.folder.append_metrics(row)
-                    logger.log(row)
-                    bar.set_postfix(loss=row["loss"], refresh=False)
+                    write(row)
                 if engine.step == train.steps:
                     break
-                self._advance(batches, logged=row is not None)
+                self._advance(batches, write, logged=row is not None)
                 bar.update(engine.step - bar.n)
                 if self._is_due(train.checkpoint_every) or engine.step == train.steps:
                     self._save()
         self._save()
 
-    def _advance(self, batches: Iterator[Batch], logged: bool) -> None:
-        step, began = self.engine.step, time.perf_counter()
-        reported = self.engine.run(batches, self._steps_to_next_pause(), stop=self.stop)
-        if self.engine.step == step:
-            if not self.stop():
-                raise UsageError(f"The training batches ran out at step {step}; they must be endless.")
-            return  # a checkpoint at this step must still hold what its row is made from
-        self.progress.train_seconds += time.perf_counter() - began
-        if logged:
-            self.progress.unlogged = {}
-        for name, values in reported.items():
-            self.progress.unlogged.setdefault(name, []).extend(values)
+    def _write(self, logger: Logger, bar: tqdm, row: Row) -> None:
+        self.folder.append_metrics(row)
+        logger.log(row)
+        bar.set_postfix(loss=row["loss"], refresh=False)
+        bar.update(row["step"] - bar.n)
+
+    def _advance(self, batches: Iterator[Batch], write: Callable[[Row], None], logged: bool) -> None:
+        first, progress = self.engine.step, self.progress
+        began = time.perf_counter() - progress.train_seconds
+
+        def note(since: int, metrics: dict[str, list[float]]) -> None:
+            """Only once a later step exists: a checkpoint at `since` must hold what its row is made from."""
+            passed = since > first and since % self.config.train.log_every == 0
+            if passed:
+                write(self._clock(since) | self._means())
+            if passed or (since == first and logged):
+                progress.unlogged = {}
+            progress.train_seconds = time.perf_counter() - began
+            for name, values in metrics.items():
+                progress.unlogged.setdefault(name, []).extend(values)
+
+        on_step = (lambda step, metrics: note(step - 1, metrics)) if self._logs_in_passing else None
+        reported = self.engine.run(batches, self._steps_to_next_pause(), self.stop, on_step)
+        if self.engine.step > first:
+            if on_step is None:
+                note(first, reported)
+            progress.train_seconds = time.perf_counter() - began
+        elif not self.stop():
+            raise UsageError(f"The training batches ran out at step {first}; they must be endless.")
 
     def _steps_to_next_pause(self) -> int:
         train, step = self.config.train, self.engine.step
-        intervals = (train.log_every, train.eval_every, train.diagnose_every, train.checkpoint_every)
+        log_every = train.log_every * (_ROWS_BETWEEN_PAUSES if self._logs_in_passing else 1)
+        intervals = (log_every, train.eval_every, train.diagnose_every, train.checkpoint_every)
         return min(train.steps - step, *(every - step % every for every in intervals if every))
 
     def _is_due(self, every: int) -> bool:
@@ -97,17 +120,22 @@ class Loop:
         if engine.step == 0 or not (validates or diagnoses or self._is_due(train.log_every)):
             return None
         scores = self.evaluate(engine, self.data.val, self.stop) if validates else {}
-        row: Row = {
-            "step": engine.step,
-            "train_seconds": self.progress.train_seconds,
-            "wall_seconds": time.perf_counter() - self._began,
-            "lr_factor": rate_factor(self.config.lr_schedule, engine.step - 1),
-            **{f"val_{name}": score for name, score in scores.items()},
-            **engine.standing(),
-        }
+        row = self._clock(engine.step) | {f"val_{name}": score for name, score in scores.items()}
+        row |= engine.standing()
         if diagnoses:
             row |= engine.diagnose(*next(training_batches(self.config, self.data, engine.step)))
-        return row | {name: fmean(values) for name, values in self.progress.unlogged.items() if values}
+        return row | self._means()
+
+    def _clock(self, step: int) -> Row:
+        return {
+            "step": step,
+            "train_seconds": self.progress.train_seconds,
+            "wall_seconds": time.perf_counter() - self._began,
+            "lr_factor": rate_factor(self.config.lr_schedule, step - 1),
+        }
+
+    def _means(self) -> Row:
+        return {name: fmean(values) for name, values in self.progress.unlogged.items() if values}
 
     def _save(self) -> None:
         step = self.engine.step

@@ -39,17 +39,22 @@ def continuing(config: Config, record: dict[str, Any], folder: Path) -> Config:
     config = with_choices(config, kernels=recorded["train.kernels"], horizon=recorded["lr_schedule.horizon"])
     wanted = flatten(json.loads(json.dumps(asdict(config))))
     wanted["train.steps"] = min(wanted["train.steps"], recorded["train.steps"])
-    for values in (recorded, wanted):
-        values["device"] = values["device"].partition(":")[0]
-    differences = [
-        f"  {key}: the run has {recorded.get(key, 'nothing')}, this config {wanted.get(key, 'nothing')}"
-        for key in recorded | wanted
-        if recorded.get(key) != wanted.get(key) and _changes_results(key)
-    ]
-    if differences:
+    if lines := differences(recorded, wanted, "the run", "this config"):
         heading = f"{folder} holds a run with other settings. Restore them, or choose another out_dir."
-        raise UsageError("\n".join([heading, *differences]))
+        raise UsageError("\n".join([heading, *lines]))
     return config
+
+
+def differences(
+    first: dict[str, Any], second: dict[str, Any], first_name: str, second_name: str
+) -> list[str]:
+    """A line for each key of two flattened configs that would make their results differ."""
+    first, second = (values | {"device": values["device"].partition(":")[0]} for values in (first, second))
+    return [
+        f"  {key}: {first_name} has {first.get(key, 'nothing')}, {second_name} {second.get(key, 'nothing')}"
+        for key in first | second
+        if first.get(key) != second.get(key) and _changes_results(key)
+    ]
 
 
 def require_same_data(fingerprint: str, record: dict[str, Any], folder: Path) -> None:

@@ -1,0 +1,107 @@
+"""A run under torchrun. Rank 0 runs it as a single process would, and the others only lend their stages."""
+
+import json
+import os
+from collections.abc import Callable
+from contextlib import closing
+from dataclasses import asdict, replace
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from sg.data import Data
+from sg.engine import Engine
+from sg.engine.executors.distributed.executor import CLOSE, RUN, Distributed
+from sg.engine.executors.distributed.joining import launch_store
+from sg.engine.executors.distributed.team import Team
+from sg.engine.kernels import resolve_kernels
+from sg.errors import UsageError
+from sg.runs.assembly import build_data, build_engine, resolve_device
+from sg.runs.config import Config
+from sg.runs.config.schema import flatten
+from sg.runs.launch import Launch
+from sg.runs.resume import differences, with_choices
+from sg.runs.signals import Interrupted, StopRequest
+
+_CHOOSE, _REPORT = "settle the config", "report the result"
+_runs_of_this_process = count()
+
+
+def run_on_ranks(
+    config: Config, executor: Distributed, lead: Callable[[Config, Launch], dict[str, Any]]
+) -> dict[str, Any]:
+    """Every rank returns the summary, or raises the same kind of error."""
+    with executor.connected() as team:
+        if config.device == "cuda":
+            config = replace(config, device=resolve_device(f"cuda:{os.environ['LOCAL_RANK']}"))
+        if config.device != "cpu":
+            torch.cuda.set_device(config.device)
+        _require_one_config(config, team)
+        outcome: Any = None
+        if team.rank:
+            _follow(config, executor, team)
+        else:
+            launch = _Leading(executor, team)
+            try:
+                outcome = lead(replace(config, out_dir=config.out_dir or launch.earlier_folder()), launch)
+            except Interrupted as stop:
+                outcome = int(stop.signal_number), str(stop)
+        outcome = team.meet(_REPORT, outcome)[0]
+    if isinstance(outcome, tuple):
+        raise Interrupted(*outcome)
+    return outcome
+
+
+class _Leading(Launch):
+    def __init__(self, executor: Distributed, team: Team) -> None:
+        super().__init__(executor)
+        self._team = team
+        self._folder_key = f"folder/{os.environ.get('TORCHELASTIC_RUN_ID')}/{next(_runs_of_this_process)}"
+        team.handlers["signal"] = lambda _, number: setattr(self.stop, "signal_number", number)
+
+    def engine(self, config: Config, data: Data) -> Engine:
+        assert config.lr_schedule.horizon is not None
+        kernels = resolve_kernels(config.train.kernels, torch.device(config.device), config.train.precision)
+        self._team.meet(_CHOOSE, {"kernels": kernels, "horizon": config.lr_schedule.horizon})
+        return super().engine(with_choices(config, kernels=kernels, horizon=config.lr_schedule.horizon), data)
+
+    def new_folder(self) -> Path:
+        path = super().new_folder()
+        launch_store().set(self._folder_key, str(path))
+        return path
+
+    def earlier_folder(self) -> str | None:
+        """The folder that this run was given before torchrun restarted it."""
+        store = launch_store()
+        return store.get(self._folder_key).decode() if store.check([self._folder_key]) else None
+
+
+class _ForwardedStop(StopRequest):
+    def __init__(self, team: Team) -> None:
+        super().__init__()
+        self._team = team
+
+    def _receive(self, number: int, frame: object) -> None:
+        super()._receive(number, frame)
+        self._team.post(0, "signal", int(number))
+
+
+def _follow(config: Config, executor: Distributed, team: Team) -> None:
+    if team.next_purpose() == _REPORT:  # the run was already finished
+        return
+    config = with_choices(config, **team.meet(_CHOOSE)[0])
+    with closing(build_engine(config, build_data(config), executor)) as engine, _ForwardedStop(team):
+        while (purpose := team.next_purpose()) != CLOSE:
+            if purpose == RUN:
+                engine.run(())
+            else:
+                engine.load_state_dict({})
+
+
+def _require_one_config(config: Config, team: Team) -> None:
+    first, *others = (flatten(json.loads(each)) for each in team.meet("compare", json.dumps(asdict(config))))
+    for rank, theirs in enumerate(others, 1):
+        if lines := differences(first, theirs, "rank 0", f"rank {rank}"):
+            raise UsageError("\n".join(["Every rank must be given the same settings.", *lines]))
