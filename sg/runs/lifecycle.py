@@ -32,11 +32,11 @@ def run_to_end(config: Config, show_progress: bool, plot: bool) -> Summary:
     config = replace(config, device=resolve_device(config.device))
     executor = build_executor(config)
     if isinstance(executor, Distributed):
-        return run_on_ranks(config, executor, partial(_run, show_progress=show_progress))
-    return _run(config, Launch(executor), show_progress)
+        return run_on_ranks(config, executor, partial(_run, show_progress=show_progress, plot=plot))
+    return _run(config, Launch(executor), show_progress, plot)
 
 
-def _run(config: Config, launch: Launch, show_progress: bool) -> Summary:
+def _run(config: Config, launch: Launch, show_progress: bool, plot: bool) -> Summary:
     with ExitStack() as stack:
         folder, record, earlier = None, None, None
         if config.out_dir is not None:
