@@ -9,6 +9,8 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from sg.engine.adam import Update, direct_update
+
 OptimizerFactory = Callable[[list[nn.Parameter]], Optimizer]
 
 
@@ -21,6 +23,7 @@ class Learner:
         self._groups = self.optimizer.param_groups if self.optimizer else []
         self._base_rates = [float(group["lr"]) * rate_factor for group in self._groups]
         self._factor: float | None = None
+        self._direct: Update | None = None
         self.capturable = self.optimizer is None or _make_capturable(self.optimizer)
         """Whether a CUDA graph can hold the update and still follow the rate."""
 
@@ -44,14 +47,18 @@ class Learner:
     def apply(self, gradients: Sequence[Tensor | None]) -> None:
         if self.optimizer is None:
             return
+        gradients = [_laid_out_like(*pair) for pair in zip(self.parameters, gradients, strict=True)]
+        complete = all(gradient is not None for gradient in gradients)
+        if complete and self._direct is not None:
+            self._direct(gradients)
+            return
         for parameter, gradient in zip(self.parameters, gradients, strict=True):
-            # Fused optimisers read memory in order, and would silently mismatch another layout.
-            if gradient is not None and not gradient.is_sparse and gradient.stride() != parameter.stride():
-                gradient = torch.empty_like(parameter).copy_(gradient)
             parameter.grad = gradient
         self.optimizer.step()
         for parameter in self.parameters:
             parameter.grad = None
+        if complete:
+            self._direct = direct_update(self.optimizer, self.parameters)
 
     def state_dict(self) -> dict[int, Any]:
         """The moments alone: the settings come from the factory, and may differ by device."""
@@ -60,7 +67,14 @@ class Learner:
     def load_state_dict(self, state: dict[int, Any]) -> None:
         if self.optimizer is not None:
             self.optimizer.load_state_dict({**self.optimizer.state_dict(), "state": state})
-            self._groups = self.optimizer.param_groups
+            self._groups, self._direct = self.optimizer.param_groups, None
+
+
+def _laid_out_like(parameter: Tensor, gradient: Tensor | None) -> Tensor | None:
+    """Fused optimisers read memory in order, and would silently mismatch another layout."""
+    if gradient is None or gradient.is_sparse or gradient.stride() == parameter.stride():
+        return gradient
+    return torch.empty_like(parameter).copy_(gradient)
 
 
 def _make_capturable(optimizer: Optimizer) -> bool:

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from sg.engine.kernels import OneDNNProducts
 from sg.engine.learner import Learner, OptimizerFactory
+from sg.engine.saved import recomputes, stashed_weights
 from sg.errors import UsageError
 from sg.randomness import generator_states, seeded
 
@@ -95,7 +96,7 @@ class Part:
                 contexts.enter_context(OneDNNProducts())
             if stash:
                 self.stashes = True
-                contexts.enter_context(_stashed_weights(self.storages))
+                contexts.enter_context(stashed_weights(self.storages))
             return function(*args)
 
     def gradients(
@@ -115,6 +116,14 @@ class Part:
         found: list[Tensor | None] = [None] * len(wanted)
         if pairs and wanted:
             roots, seeds = zip(*pairs, strict=True)
+            if "backward" not in self.draws and recomputes(roots):
+                if self.stashes:
+                    raise UsageError(
+                        "Activation checkpointing would recompute with newer weights than the forward pass "
+                        "used. Turn it off for this method."
+                    )
+                # It sets the shared generator while it recomputes, and then hides that it did.
+                self.draws["backward"] = True
             with self._random("backward", batch) if self.draws.get("backward", True) else nullcontext():
                 found = list(torch.autograd.grad(roots, wanted, seeds, allow_unused=True))
         split = len(self.learner.parameters)
@@ -127,16 +136,8 @@ class Part:
                 yield
                 return
             before = generator_states(self.device)
-            with _noting_calls(self.module if phase == "backward" else nn.Module()) as recomputed:
-                yield
-            if recomputed and self.stashes:
-                raise UsageError(
-                    "Activation checkpointing would recompute with newer weights than the forward pass used. "
-                    "Turn it off for this method."
-                )
-            # Checkpointing sets the shared generator while it recomputes, and then hides that it did.
-            moved = not all(map(torch.equal, before, generator_states(self.device)))
-            self.draws[phase] = moved or bool(recomputed)
+            yield
+            self.draws[phase] = not all(map(torch.equal, before, generator_states(self.device)))
 
 
 @contextmanager
@@ -152,36 +153,3 @@ def gathered(parts: Sequence[Part]) -> Iterator[None]:
     finally:
         for tensor, data in originals:
             tensor.data = data
-
-
-@contextmanager
-def _noting_calls(module: nn.Module) -> Iterator[list[bool]]:
-    calls: list[bool] = []
-
-    def note(*_: Any) -> None:
-        # Another thread may be running the next batch forward; only a call inside a backward pass counts.
-        if torch._C._current_graph_task_id() != -1:
-            calls.append(True)
-
-    with ExitStack() as hooks:
-        for each in module.modules():
-            if not isinstance(each, torch.jit.ScriptModule):
-                hooks.enter_context(each.register_forward_pre_hook(note))
-        yield calls
-
-
-def _stashed_weights(changing: set[int]) -> Any:
-    """Copy the weights that autograd saves. It would not notice a change, which fused optimisers hide."""
-
-    def pack(tensor: Tensor) -> tuple[Tensor, int]:
-        tensor = tensor.detach()
-        if tensor.untyped_storage().data_ptr() in changing:
-            tensor = tensor.clone()
-        return tensor, tensor._version
-
-    def unpack(packed: tuple[Tensor, int]) -> Tensor:
-        if packed[0]._version != packed[1]:
-            raise RuntimeError("A tensor that the backward pass needs was modified by an in-place operation.")
-        return packed[0]
-
-    return torch.autograd.graph.saved_tensors_hooks(pack, unpack)

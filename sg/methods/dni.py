@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, reduce
 from typing import Any, NamedTuple
 
 import torch
@@ -126,7 +126,8 @@ class DNIWorker(ReplayingWorker):
             guess = self.guess(number, detached(tape.outputs), tape.labels, stash=True)
             return {**self.backward(number, tape, guess.synthetic), "guess": guess}
         # Reported at once, so that a non-finite gradient is caught on the step that used it.
-        size = torch.nn.utils.get_total_norm([each for each in gradient if each is not None], foreach=False)
+        norms = [torch.linalg.vector_norm(each) for each in gradient if each is not None]
+        size = reduce(torch.hypot, norms) if norms else torch.zeros(())
         return {
             **super().backward(number, tape, gradient),
             "metrics": {f"cut/{self.stage.cut}/sg_norm": size},

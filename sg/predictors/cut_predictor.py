@@ -47,15 +47,19 @@ class CutPredictor(nn.Module):
         prediction = Prediction([], [], [])
         dtype = next((parameter.dtype for parameter in self.parameters()), None)
         inputs = [activation.to(dtype or activation.dtype) for activation in activations]
-        for member, activation, aligned in zip(
-            self.members, inputs, self.aligned(inputs, labels), strict=True
+        for site, member, activation, aligned in zip(
+            self.sites, self.members, inputs, self.aligned(inputs, labels), strict=True
         ):
-            output = member(activation, aligned)
+            try:
+                output = member(activation, aligned)
+            except IndexError:
+                site.explain(aligned)
+                raise
             gradient, loss = output if isinstance(output, tuple) else (output, None)
             if not isinstance(gradient, Tensor) or gradient.shape != activation.shape:
                 found = tuple(gradient.shape) if isinstance(gradient, Tensor) else type(gradient).__name__
                 raise UsageError(
-                    f"The predictor at cut '{self.sites[0].cut}' returned {found} for an activation of shape "
+                    f"The predictor at cut '{site.cut}' returned {found} for an activation of shape "
                     f"{tuple(activation.shape)}."
                 )
             prediction.gradients.append(gradient.to(torch.promote_types(activation.dtype, torch.float32)))

@@ -4,6 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from sg.losses import IGNORED_LABEL
 from sg.predictors.site import Site
 
 # Past this many classes, a trained row for each would outweigh the model.
@@ -34,7 +35,8 @@ class LabelCode(nn.Module):
         if labels.is_floating_point():
             code = labels @ table
         else:
-            code = F.embedding(labels.clamp_min(0), table) * (labels >= 0).unsqueeze(-1)
+            counted = labels != IGNORED_LABEL
+            code = F.embedding(labels * counted, table) * counted.unsqueeze(-1)
         if self.codes is not None:
             code = code @ weight
         while code.ndim < ndim:

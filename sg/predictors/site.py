@@ -55,7 +55,7 @@ class Site:
             if self.per_token and labels.shape == (rows[0], rows[1] - 1):
                 labels = F.pad(labels, (0, 1), value=IGNORED_LABEL)
             if labels.shape in (rows, (*rows, 1)):
-                return self._checked(labels.reshape(rows).long())
+                return labels.reshape(rows).long()
             wanted = tuple(rows)
         else:
             wanted = (*rows, self.regression_width or self.num_classes or 1)
@@ -66,15 +66,13 @@ class Site:
             f"{tuple(activation.shape)}, but got {labels.dtype} labels of shape {tuple(labels.shape)}."
         )
 
-    def _checked(self, classes: Tensor) -> Tensor:
-        """On a GPU, looking would make the host wait; the loss there refuses such labels itself."""
-        if classes.is_cpu and self.num_classes is not None and classes.numel():
-            low, high = map(int, classes.aminmax())
-            if low < 0:
-                low = int(classes.masked_fill(classes == IGNORED_LABEL, 0).min())
-            if low < 0 or high >= self.num_classes:
-                raise UsageError(
-                    f"The predictor at cut '{self.cut}' got the label {low if low < 0 else high}. Labels run "
-                    f"from 0 to {self.num_classes - 1}, with {IGNORED_LABEL} for one to ignore."
-                )
-        return classes
+    def explain(self, labels: Tensor | None) -> None:
+        """After an IndexError, name the label at fault. Looking beforehand would make a GPU's host wait."""
+        if labels is None or labels.is_floating_point() or self.num_classes is None:
+            return
+        wrong = labels[(labels != IGNORED_LABEL) & ((labels < 0) | (labels >= self.num_classes))]
+        if len(wrong):
+            raise UsageError(
+                f"The predictor at cut '{self.cut}' got the label {int(wrong[0])}. Labels run from 0 to "
+                f"{self.num_classes - 1}, with {IGNORED_LABEL} for one to ignore."
+            )

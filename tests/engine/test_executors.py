@@ -5,6 +5,7 @@ import time
 
 import pytest
 import torch
+import torch.nn.functional as F
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -70,7 +71,10 @@ def test_dropout_depends_on_the_seed_and_spares_the_default_generator():
 
 class Checkpointed(nn.Sequential):
     def forward(self, x):
-        return checkpoint(super().forward, x, use_reentrant=False)
+        # No submodule is called, so only the graph shows that this recomputes.
+        return checkpoint(
+            lambda x: F.dropout(F.linear(x, self[0].weight, self[0].bias), 0.4).tanh(), x, use_reentrant=False
+        )
 
 
 def checkpointed_pair():
@@ -88,6 +92,7 @@ def test_checkpointed_stages_recompute_the_same_dropout_masks_on_threads():
     for engine in engines:
         engine.run(DATA * 3)
     assert_same_weights(engines[0].model, engines[1].model)
+    assert [engine.stages[0].part.draws["backward"] for engine in engines] == [False, True]
 
 
 def test_checkpointing_is_refused_where_it_would_use_newer_weights():

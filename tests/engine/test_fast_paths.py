@@ -1,3 +1,4 @@
+import copy
 from functools import partial
 
 import pytest
@@ -8,7 +9,7 @@ from sg import methods
 from sg.engine import kernels
 from sg.engine.learner import Learner
 from sg.models import FCN
-from tests.networks import engine_for
+from tests.networks import assert_same_weights, engine_for
 
 
 def trained(predictor, **options):
@@ -56,3 +57,20 @@ def test_a_fused_optimiser_gets_gradients_in_the_parameters_layout():
     learner = Learner(layer, partial(torch.optim.SGD, lr=1.0))
     learner.apply([gradient])
     torch.testing.assert_close(layer.weight.detach(), before - gradient)
+
+
+@pytest.mark.parametrize("kind", [torch.optim.Adam, torch.optim.AdamW])
+def test_the_direct_adam_update_is_the_optimisers_own(kind):
+    factory = partial(kind, lr=0.1, betas=(0.8, 0.9), weight_decay=0.05)
+    ours = nn.Linear(3, 2)
+    theirs = copy.deepcopy(ours)
+    learner, optimizer = Learner(ours, factory), factory(theirs.parameters(), fused=True)
+    for step in range(6):
+        gradients = [torch.randn(2, 3), None if step == 3 else torch.randn(2)]
+        learner.set_rate(0.5**step)
+        learner.apply(gradients)
+        theirs.weight.grad, theirs.bias.grad = gradients
+        optimizer.param_groups[0]["lr"] = 0.1 * 0.5**step
+        optimizer.step()
+    assert learner._direct is not None
+    assert_same_weights(ours, theirs, exact=True)

@@ -111,3 +111,11 @@ def test_synthetic_gradients_beat_frozen_layers(kind, regression):
         return loss(net.eval()(x), y).item()
 
     assert final_loss(frozen=False) < 0.7 * final_loss(frozen=True)
+
+
+@pytest.mark.parametrize("kind", [Linear, Critic])
+@pytest.mark.parametrize("label", [-1, 3])
+def test_a_label_out_of_range_is_named(kind, label):
+    predictor = CutPredictor([SITES["vector"]], kind, seed=0)
+    with pytest.raises(sg.UsageError, match=f"got the label {label}"):
+        predictor([torch.randn(4, 6)], torch.tensor([0, -100, label, 2]))

@@ -69,7 +69,7 @@ def hidden_counter():
         (ReplacesBuffer, "(ReplacesBuffer)._buffers"),
         (hidden_counter, "different work from batch to batch"),
         (hooked, "has hooks"),
-        (lambda: Calls(partial(checkpoint, nn.Dropout(), use_reentrant=False)), "outside a seeded forward"),
+        (lambda: Calls(partial(checkpoint, nn.Dropout(), use_reentrant=False)), "backward pass recomputes"),
     ],
 )
 def test_an_obstacle_is_found_and_named(extra, reason):

@@ -1,0 +1,38 @@
+"""The tensors that autograd saves for a backward pass."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from sg.injection.crossings import ancestors
+
+
+def stashed_weights(changing: set[int]) -> Any:
+    """Copy the weights that autograd saves. It would not notice a change, which fused optimisers hide."""
+
+    def pack(tensor: Tensor) -> tuple[Tensor, int]:
+        tensor = tensor.detach()
+        if tensor.untyped_storage().data_ptr() in changing:
+            tensor = tensor.clone()
+        return tensor, tensor._version
+
+    return torch.autograd.graph.saved_tensors_hooks(pack, _unpack)
+
+
+def _unpack(packed: tuple[Tensor, int]) -> Tensor:
+    if packed[0]._version != packed[1]:
+        raise RuntimeError("A tensor that the backward pass needs was modified by an in-place operation.")
+    return packed[0]
+
+
+def recomputes(outputs: Sequence[Tensor]) -> bool:
+    """Whether the backward pass will get a saved tensor from someone else's hook, as checkpointing does."""
+    for node in (node for output in outputs if output.grad_fn for node in ancestors(output.grad_fn)):
+        for name in dir(node):
+            saved = getattr(node, name) if name.startswith("_raw_saved_") else ()
+            for each in saved if isinstance(saved, tuple) else (saved,):
+                if getattr(each, "unpack_hook", None) not in (None, _unpack):
+                    return True
+    return False
