@@ -40,10 +40,10 @@ class RunFolder:
 
     def record(self) -> dict[str, Any] | None:
         """The run's id, its config with every automatic choice filled in, and its data's fingerprint."""
-        return self._read(_RECORD)
+        return read_record(self.path / _RECORD)
 
     def summary(self) -> dict[str, Any] | None:
-        return self._read(_SUMMARY)
+        return read_record(self.path / _SUMMARY)
 
     def metrics(self) -> list[Row]:
         path = self.path / _METRICS
@@ -53,7 +53,7 @@ class RunFolder:
 
     def order(self) -> list[str]:
         """Which stages took each batch, in a finished run whose stages ran freely."""
-        stored = self._read(_ORDER)
+        stored = read_record(self.path / _ORDER)
         if stored is None:
             raise UsageError(
                 f"{self.path} has no {_ORDER}. A run with schedule.free_running=true writes one."
@@ -65,15 +65,8 @@ class RunFolder:
 
     @contextmanager
     def claimed(self) -> Iterator[Self]:
-        """Be the only writer. The system releases the lock when the process ends, however it ends."""
-        if self.path.is_file():
-            raise UsageError(f"out_dir must be a folder, and {self.path} is a file.")
-        self.path.mkdir(parents=True, exist_ok=True)
-        try:
-            lock = FileLock(self.path / ".lock").acquire(blocking=False)
-        except Timeout:
-            raise UsageError(f"Another process is running in {self.path}. Wait, or change out_dir.") from None
-        with lock:
+        """Be the only writer, of a folder that is a run's or free to become one."""
+        with exclusive(self.path):
             others = [name for name in _OUTPUTS if (self.path / name).exists()]
             if others and not (self.path / _RECORD).exists():
                 raise UsageError(
@@ -110,13 +103,27 @@ class RunFolder:
         kept = [to_json(row) for row in self.metrics() if row["step"] < step]
         write_atomically(self.path / _METRICS, b"".join(kept))
 
-    def _read(self, name: str) -> dict[str, Any] | None:
-        path = self.path / name
-        if not path.exists():
-            return None
-        stored = _parse(path.read_bytes(), path)
-        require_format(stored, path)
-        return stored
+
+@contextmanager
+def exclusive(path: Path) -> Iterator[None]:
+    """Lock a folder. The system releases the lock when the process ends, however it ends."""
+    if path.is_file():
+        raise UsageError(f"out_dir must be a folder, and {path} is a file.")
+    path.mkdir(parents=True, exist_ok=True)
+    try:
+        lock = FileLock(path / ".lock").acquire(blocking=False)
+    except Timeout:
+        raise UsageError(f"Another process is running in {path}. Wait, or change out_dir.") from None
+    with lock:
+        yield
+
+
+def read_record(path: Path) -> dict[str, Any] | None:
+    if not path.exists():
+        return None
+    stored = _parse(path.read_bytes(), path)
+    require_format(stored, path)
+    return stored
 
 
 def _parse(content: bytes, path: Path) -> dict[str, Any]:

@@ -1,0 +1,1 @@
+"""Tables, figures and pages from run and sweep folders. Nothing here imports torch."""

@@ -1,0 +1,80 @@
+"""A sweep's folder, for the launcher that writes it and the report that reads it. Needs no torch."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from sg.errors import UsageError
+from sg.runs import RunFolder
+from sg.runs.folder import exclusive, read_record
+from sg.runs.storage import FORMAT, to_json, write_atomically
+from sg.sweeps.spec import Spec
+from sg.sweeps.trials import Trial, identity
+
+MANIFEST, _ORIGINS = "sweep.json", "origins.json"
+
+
+class TrialFolder(RunFolder):
+    @property
+    def log(self) -> Path:
+        return self.path / "output.log"
+
+    def is_finished(self) -> bool:
+        return (self.summary() or {}).get("status") == "finished"
+
+    def origins(self) -> list[dict[str, str]]:
+        """The commit and the hardware of each start that trained."""
+        return (read_record(self.path / _ORIGINS) or {}).get("origins", [])
+
+    def write_origins(self, origins: list[dict[str, str]]) -> None:
+        write_atomically(self.path / _ORIGINS, to_json({"format": FORMAT, "origins": origins}, indent=2))
+
+
+class SweepFolder:
+    def __init__(self, path: str | Path) -> None:
+        self.path = Path(path).expanduser()
+
+    def manifest(self) -> dict[str, Any] | None:
+        return read_record(self.path / MANIFEST)
+
+    def trial(self, name: str) -> TrialFolder:
+        return TrialFolder(self.path / "trials" / name)
+
+    def place(self, trials: list[Trial]) -> list[TrialFolder]:
+        """Each trial's folder. The readable part of a name changes with the swept keys; its end does not."""
+        names = {path.name.rpartition("-")[2]: path.name for path in self.path.glob("trials/*")}
+        return [self.trial(names.setdefault(trial.identity, trial.name)) for trial in trials]
+
+    @contextmanager
+    def claimed(self) -> Iterator[None]:
+        with exclusive(self.path):
+            if RunFolder(self.path).record():
+                raise UsageError(f"{self.path} holds a single run. Choose another out_dir.")
+            yield
+
+    def write_manifest(self, spec: Spec, trials: list[Trial], command: list[str]) -> None:
+        """Lists these trials, and the finished ones of earlier commands that belong in the same table."""
+        entries = [
+            {
+                "folder": folder.path.name,
+                "point": trial.point,
+                "seed": trial.config.seed,
+                "overrides": list(trial.overrides.values()),
+                "command": command,
+            }
+            for trial, folder in zip(trials, self.place(trials), strict=True)
+        ]
+        current = {(entry["folder"], str(entry["point"])) for entry in entries}
+        kept = [
+            entry
+            for entry in (self.manifest() or {}).get("trials", [])
+            if list(entry["point"]) == list(spec.axes)
+            and (entry["folder"], str(entry["point"])) not in current
+            and entry["folder"].endswith(identity(spec, entry["point"], entry["seed"]))
+            and ("seed" in spec.axes or entry["seed"] == trials[0].config.seed)
+            and self.trial(entry["folder"]).is_finished()
+        ]
+        tune = list(dict.fromkeys([*spec.tune, *spec.space]))
+        manifest = {"format": FORMAT, "tune": tune, "select": spec.select, "trials": kept + entries}
+        write_atomically(self.path / MANIFEST, to_json(manifest, indent=1))

@@ -1,0 +1,109 @@
+"""A sweep from its description to its finished trials."""
+
+import json
+import logging
+import shlex
+from dataclasses import replace
+from pathlib import Path
+
+from sg.errors import UsageError
+from sg.runs import Config
+from sg.runs.resume import continuing, require_same_data
+from sg.sweeps.cluster import SubmititWorker
+from sg.sweeps.folder import SweepFolder, TrialFolder
+from sg.sweeps.local import LocalWorker, cores, free_gpus
+from sg.sweeps.origin import commit
+from sg.sweeps.pool import Worker, run_tasks
+from sg.sweeps.spec import Spec
+from sg.sweeps.task import Task
+from sg.sweeps.trials import Trial
+
+log = logging.getLogger(__name__)
+SLURM_JOBS = 64
+
+
+def describe(trials: list[Trial], folder: SweepFolder) -> str:
+    lines = [
+        f"{(place.summary() or {}).get('status', 'new'):<12}{place.path.name}\n"
+        f"{'':<12}{shlex.join(trial.overrides.values())}"
+        for trial, place in zip(trials, folder.place(trials), strict=True)
+    ]
+    return "\n".join([*lines, f"{len(trials)} trials in {folder.path}. Nothing was run."])
+
+
+def launch(
+    spec: Spec,
+    trials: list[Trial],
+    folder: SweepFolder,
+    command: list[str],
+    jobs: int | None,
+    cluster: str | None,
+) -> list[tuple[Task, str]]:
+    """Run what is not finished. Returns the failed trials with their causes."""
+    with folder.claimed():
+        # Two variants with the same overrides share a folder, and run once.
+        placed = {
+            place.path: (trial.config, place)
+            for trial, place in zip(trials, folder.place(trials), strict=True)
+        }
+        _require_same_settings(list(placed.values()))
+        todo = [(config, place) for config, place in placed.values() if not place.is_finished()]
+        workers, threads = _workers([config for config, _ in todo], jobs, cluster, spec, folder.path)
+        folder.write_manifest(spec, trials, command)
+        log.info(
+            "%d trials in %s, %d of them finished before.", len(placed), folder.path, len(placed) - len(todo)
+        )
+        if not todo:
+            return []
+        log.info("Running %d at a time. Threads for each: %d.", len(workers), threads)
+        revision = commit()
+        tasks = [Task(_within(folder, place, config), place, revision, threads) for config, place in todo]
+        return run_tasks(tasks, workers)
+
+
+def _workers(
+    configs: list[Config], jobs: int | None, cluster: str | None, spec: Spec, path: Path
+) -> tuple[list[Worker], int]:
+    if cluster == "slurm":
+        count, threads = min(jobs or SLURM_JOBS, len(configs)), 1
+    else:
+        gpus = free_gpus(configs)
+        pinned = {config.device for config in configs if config.device.startswith("cuda:")}
+        jobs = jobs or min(1 if pinned else len(gpus) or cores(), len(configs) or 1)
+        count, threads = min(jobs, len(configs)), max(1, cores() // jobs)
+        if cluster is None:
+            shares = [None] if pinned or not gpus else gpus
+            return [LocalWorker(shares[index % len(shares)]) for index in range(count)], threads
+    resources = {"cpus_per_task": threads} | spec.resources
+    return [SubmititWorker(cluster, path, resources) for _ in range(count)], resources["cpus_per_task"]
+
+
+def _within(sweep: SweepFolder, place: TrialFolder, config: Config) -> Config:
+    logger = config.logger
+    if logger.get("group", "") is None:
+        logger = logger | {"group": sweep.path.resolve().name}
+    return replace(config, out_dir=str(place.path), logger=logger)
+
+
+def _require_same_settings(placed: list[tuple[Config, TrialFolder]]) -> None:
+    """A trial is skipped or resumed only if its config files and its data are what they were."""
+    fingerprints: dict[str, str] = {}
+    for config, place in placed:
+        if not (record := place.record()):
+            continue
+        recorded = record["config"]
+        device = recorded["device"] if config.device == "auto" else config.device
+        continuing(replace(config, device=device), record, place.path)
+        if not place.is_finished():
+            continue
+        if recorded["train"]["steps"] != config.train.steps:
+            raise UsageError(
+                f"{place.path} finished after {recorded['train']['steps']:,} steps, and its config now has "
+                f"{config.train.steps:,}. Give train.steps as an override, or choose another out_dir."
+            )
+        from sg.runs.assembly import build_data  # imports torch
+
+        data = json.dumps(config.data, sort_keys=True)
+        if data not in fingerprints:
+            fingerprints[data] = build_data(config).fingerprint
+        require_same_data(fingerprints[data], record, place.path)

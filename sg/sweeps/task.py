@@ -1,0 +1,55 @@
+"""One trial, in the process that runs it. Importing this module does not import torch."""
+
+import traceback
+from contextlib import redirect_stderr, redirect_stdout
+from dataclasses import dataclass
+
+from sg.errors import NonFiniteError, UsageError
+from sg.runs import Config, run
+from sg.sweeps.folder import TrialFolder
+
+
+@dataclass
+class Task:
+    config: Config
+    folder: TrialFolder
+    commit: str
+    threads: int
+
+
+def run_trial(task: Task) -> str | None:
+    """Returns why the trial did not finish, if it did not."""
+    import torch
+
+    from sg.runs.loggers import Logger
+
+    torch.set_num_threads(task.threads)
+    # Drawing takes longer than a short trial, and reports draw their own. A logger has a use for the plot.
+    plot = task.config.logger["_target_"] != f"{Logger.__module__}.{Logger.__name__}"
+    task.folder.path.mkdir(parents=True, exist_ok=True)
+    with task.folder.log.open("a", buffering=1) as log, redirect_stdout(log), redirect_stderr(log):
+        try:
+            earlier = task.folder.origins() if (task.folder.summary() or {}).get("steps") else []
+            task.folder.write_origins([*earlier, {"commit": task.commit, "hardware": _hardware(task)}])
+            run(task.config, progress=False, plot=plot)
+        except KeyboardInterrupt:
+            return "interrupted"
+        except (UsageError, NonFiniteError) as error:
+            print(error)
+            return str(error)
+        except Exception as error:
+            traceback.print_exc()
+            return f"{type(error).__name__}: {error}"
+    return None
+
+
+def _hardware(task: Task) -> str:
+    import torch
+
+    from sg.engine.kernels import processor_name
+    from sg.runs.assembly import resolve_device
+
+    device = resolve_device(task.config.device)
+    gpu = [] if device == "cpu" else [torch.cuda.get_device_name(device)]
+    threads = f"{task.threads} thread{'s' * (task.threads > 1)} a trial"
+    return ", ".join([*gpu, processor_name(), threads, f"PyTorch {torch.__version__}"])

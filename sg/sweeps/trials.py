@@ -1,0 +1,112 @@
+"""From a sweep's description to its trials, each with a checked config and a lasting name."""
+
+import hashlib
+import math
+import re
+from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import cache
+from itertools import product
+from random import Random
+
+from sg.errors import UsageError, unknown
+from sg.runs import Config, compose
+from sg.runs.resume import FREE_TO_CHANGE
+from sg.sweeps.grammar import MAX_TRIALS, plain
+from sg.sweeps.spec import VARIANT, Settings, Spec
+
+Point = dict[str, str]  # each swept key with its value
+_MARKED_SEED = 1_928_374_655
+
+
+@dataclass
+class Trial:
+    point: Point
+    overrides: dict[str, str]  # key -> the whole override
+    identity: str
+    config: Config
+
+    @property
+    def name(self) -> str:
+        words = [
+            plain(value) if key == VARIANT else f"{key}={plain(value).rpartition('/')[2]}"
+            for key, value in self.point.items()
+        ]
+        readable = re.sub(r"[^\w.=,-]+", "_", ",".join(words), flags=re.ASCII)[:100].lstrip(".-")
+        return f"{readable or 'trial'}-{self.identity}"
+
+
+def digest(overrides: Iterable[str]) -> str:
+    return hashlib.sha256("\n".join(sorted(overrides)).encode()).hexdigest()[:10]
+
+
+def plan(spec: Spec, config_dir: str | None) -> list[Trial]:
+    """Raises `UsageError` if any one trial's config is wrong."""
+
+    @cache
+    def for_any_seed(overrides: tuple[str, ...]) -> Config | None:
+        """Composing takes as long as a short trial, so seeds share it unless `${seed}` is used."""
+        with suppress(UsageError):
+            config = compose([*overrides, f"seed={_MARKED_SEED}"], config_dir)
+            if repr(config).count(str(_MARKED_SEED)) == 1:
+                return config
+        return None
+
+    trials = []
+    for point in points(spec):
+        overrides, seed = overrides_at(spec, point), point.get("seed", "")
+        others = tuple(override for key, override in overrides.items() if key != "seed")
+        try:
+            if seed.isdecimal() and (shared := for_any_seed(others)):
+                config = replace(shared, seed=int(seed))
+            else:
+                config = compose(list(overrides.values()), config_dir)
+        except UsageError as error:
+            raise UsageError(f"{error}\nNo trial was started. In: {' '.join(overrides.values())}") from error
+        trials.append(Trial(point, overrides, identity(spec, point, config.seed), config))
+    return trials
+
+
+def points(spec: Spec) -> list[Point]:
+    for key in spec.tune:
+        if key not in spec.axes or key == "seed":
+            raise unknown("tuning key", key, [key for key in spec.axes if key != "seed"])
+    if "seed" in spec.space:
+        raise UsageError("Put seed in the grid: a random search selects among the values that it draws.")
+    if spec.space and (spec.draws or 0) < 1:
+        raise UsageError("A random search needs a number of draws: --random N, or random.trials in the file.")
+    draws = spec.draws or 1 if spec.space else 1
+    count = draws * math.prod(len(setting.values) for setting in spec.grid.values())
+    if count > MAX_TRIALS:
+        raise UsageError(f"The sweep has {count:,} trials, and the limit is {MAX_TRIALS:,}.")
+    # Each draw of each key has its own generator, so that more draws or keys leave the others as they were.
+    drawn = dict.fromkeys(
+        tuple(setting.draw(Random(f"{spec.draw_seed} {draw} {key}")) for key, setting in spec.space.items())
+        for draw in range(draws)
+    )
+    grid = product(*(setting.values for setting in spec.grid.values()))
+    return [dict(zip(spec.axes, (*cell, *draw), strict=True)) for cell, draw in product(grid, drawn)]
+
+
+def overrides_at(spec: Spec, point: Point) -> dict[str, str]:
+    fixed = spec.base | _variant(spec, point) | spec.extra
+    swept = {key: spec.axes[key].override(value) for key, value in point.items() if key != VARIANT}
+    return {key: setting.override(setting.values[0]) for key, setting in fixed.items()} | swept
+
+
+def identity(spec: Spec, point: Point, seed: int) -> str:
+    """The same for the same overrides, in any order. Logging and the like count only where they are swept."""
+    compared = {*point, *_variant(spec, point)}
+    overrides = overrides_at(spec, point) | {"seed": f"seed={seed}"}
+    return digest(
+        override.lstrip("+") for key, override in overrides.items() if key in compared or shapes_results(key)
+    )
+
+
+def shapes_results(key: str) -> bool:
+    return not any(f"{key}.".startswith(f"{free}.") for free in (*FREE_TO_CHANGE, "data.root"))
+
+
+def _variant(spec: Spec, point: Point) -> Settings:
+    return spec.variants.get(plain(point[VARIANT]), {}) if VARIANT in point else {}
