@@ -33,7 +33,8 @@ def read_published(file: Path) -> Published:
     for entry in shaped(content.get("values"), list, f"'values' in {file}"):
         labels = flatten(shaped(entry, dict, f"Each of the values in {file}"))
         value = labels.pop("value", None)
-        if type(value) not in (int, float) or None in (labels[key] for key in labels if key[0].isdigit()):
+        # Between braces, YAML reads "value: 1,8" as the value 1 and a key 8.
+        if type(value) not in (int, float) or any(key.isdecimal() for key in labels):
             raise UsageError(f"In {file}, {entry} needs a number with a decimal point, as in 'value: 1.8'.")
         entries.append(({key: plain(spell(label)) for key, label in labels.items()}, value))
     return Published(

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import fmean, stdev
-from typing import Self
+from typing import Any, Self
 
 from sg.errors import UsageError, unknown
 from sg.reports.sources import Run
@@ -16,6 +16,12 @@ class Score:
     mean: float
     deviation: float | None  # the sample standard deviation, which one seed does not have
     count: int
+
+    @classmethod
+    def of(cls, values: list[Any]) -> Self:
+        if None in values:  # leaving out a seed that overflowed would flatter the mean
+            return cls(math.nan, None, len(values))
+        return cls(fmean(values), stdev(values) if len(values) > 1 else None, len(values))
 
 
 @dataclass
@@ -31,11 +37,7 @@ class Group:
 
     def score(self, metric: str) -> Score | None:
         values = [run.summary[metric] for run in self.finished if metric in run.summary]
-        if not values:
-            return None
-        if None in values:  # leaving out a seed that overflowed would flatter the mean
-            return Score(math.nan, None, len(values))
-        return Score(fmean(values), stdev(values) if len(values) > 1 else None, len(values))
+        return Score.of(values) if values else None
 
 
 @dataclass(frozen=True)

@@ -40,6 +40,15 @@ def plot_curves(rows: list[Row], path: Path) -> None:
     figure.savefig(path, dpi=110)
 
 
+def depth_shades(count: int) -> np.ndarray:
+    return colormaps["viridis"](np.linspace(0, 0.85, count))
+
+
+def tidy(axes: Axes) -> None:
+    axes.grid(alpha=0.3)
+    axes.spines[["top", "right"]].set_visible(False)
+
+
 def _panels(metrics: list[str]) -> list[Panel]:
     panels = {"loss": Panel("Loss", lines={"training": "loss"})}
     for metric in sorted(metrics, key=lambda name: name.startswith("cut/")):
@@ -56,7 +65,7 @@ def _panels(metrics: list[str]) -> list[Panel]:
 
 
 def _draw(axes: Axes, panel: Panel, rows: list[Row]) -> None:
-    shades = colormaps["viridis"](np.linspace(0, 0.85, len(panel.lines)))
+    shades = depth_shades(len(panel.lines))
     drawn: list[float] = []
     for shade, (label, metric) in zip(shades, panel.lines.items(), strict=True):
         points = [row for row in rows if row.get(metric) is not None]
@@ -70,8 +79,7 @@ def _draw(axes: Axes, panel: Panel, rows: list[Row]) -> None:
     axes.set_title(panel.title, parse_math=False)
     axes.set_xlabel("Step")
     axes.set_xlim(left=0)
-    axes.grid(alpha=0.3)
-    axes.spines[["top", "right"]].set_visible(False)
+    tidy(axes)
     if panel.per_cut or len(panel.lines) > 1:
         # The shades run with depth, so a few entries explain many cuts.
         shown = axes.get_lines()[:: math.ceil(len(panel.lines) / LEGEND_ENTRIES)]
