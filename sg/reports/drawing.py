@@ -60,7 +60,7 @@ def draw(panels: dict[str, Panel], x_title: str, y_title: str, ticks: Sequence[s
         if index + columns >= len(panels):
             axes.set_xlabel(x_title, parse_math=False)
         if index % columns == 0:
-            axes.set_ylabel(y_title, parse_math=False)
+            axes.set_ylabel(textwrap.fill(y_title, 28), parse_math=False)
     if entries:
         handles = [Line2D([], [], markersize=3.5, **_style(series)) for _, series in entries]
         names = [name for name, _ in entries]

@@ -99,7 +99,7 @@ def _single_run(folder: TrialFolder, name: str) -> Run:
 
 
 def _add_keys_that_differ(sources: Sources) -> None:
-    """Runs with other settings are never averaged. A key that splits no group adds nothing, and is left out."""
+    """Runs with other settings are never averaged. A key that splits no group is left out."""
     runs, keys = sources.runs, sources.keys
 
     def splits(among: list[Run], key: str) -> bool:

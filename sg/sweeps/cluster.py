@@ -1,14 +1,14 @@
 """Trials as jobs of submitit: on Slurm, or on its local back end."""
 
+import os
+import signal
 import time
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-import psutil
-
 from sg.errors import UsageError
-from sg.sweeps.task import Task, run_trial
+from sg.sweeps.task import Failure, Task, run_trial
 
 _ONE_DAY = 24 * 60  # submitit's own limit is five minutes
 _SECONDS_BETWEEN_LOOKS = 0.5
@@ -26,7 +26,7 @@ class SubmititWorker:
         except (RuntimeError, NameError, ValueError, AssertionError) as error:
             raise UsageError(f"submitit refused: {error}") from error
         self._is_local = cluster == "local"
-        self._job: submitit.Job[str | None] | None = None
+        self._job: submitit.Job[Failure | None] | None = None
         self._cancelled = False
 
     def submit(self, task: Task) -> None:
@@ -37,27 +37,26 @@ class SubmititWorker:
         except FailedJobError as error:
             raise UsageError(f"The job was not accepted: {error}") from error
 
-    def result(self) -> str | None:
+    def result(self) -> Failure | None:
         job = self._job
         assert job is not None
         while not job.done() and not self._cancelled:
             time.sleep(_SECONDS_BETWEEN_LOOKS)
         if self._cancelled:
-            return "interrupted"
+            return Failure("interrupted")
         try:
             return job.result()
-        except RuntimeError as error:
-            return f"job {job.job_id}: {str(error).splitlines()[0]} See {job.paths.stderr}."
+        except RuntimeError:
+            return Failure(f"job {job.job_id} gave no result. See {job.paths.stderr}.")
         finally:
             self._job = None
 
     def stop(self) -> None:
         if not self._is_local:
             self.close()  # Slurm sends SIGTERM, and gives the trial time to save
-        elif job := self._job:  # the local back end would kill at once
-            with suppress(psutil.NoSuchProcess):
-                for process in psutil.Process(int(job.job_id)).children():
-                    process.terminate()
+        elif (job := self._job) and not job.done():  # cancelling a local job would kill it at once
+            with suppress(ProcessLookupError):
+                os.kill(int(job.job_id), signal.SIGTERM)
 
     def close(self) -> None:
         job, self._job, self._cancelled = self._job, None, True

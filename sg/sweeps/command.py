@@ -71,7 +71,7 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="python -m sg.sweep",
         description="Run many trials in parallel. The same command again skips the finished ones.",
-        epilog="example: python -m sg.sweep +experiment=quickstart method=backprop,dni seed=0,1,2 out_dir=runs/a",
+        epilog="example: python -m sg.sweep +experiment=quickstart method=backprop,dni seed=0,1,2",
     )
     add = parser.add_argument
     add("words", nargs="+", metavar="[SWEEP.yaml] key=value", help="a sweep file, overrides, or both")

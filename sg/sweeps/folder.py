@@ -65,16 +65,21 @@ class SweepFolder:
             }
             for trial, folder in zip(trials, self.place(trials), strict=True)
         ]
-        current = {(entry["folder"], str(entry["point"])) for entry in entries}
-        kept = [
-            entry
+        listed = {_slot(entry): entry for entry in entries}
+        earlier = {
+            _slot(entry): entry
             for entry in (self.manifest() or {}).get("trials", [])
-            if list(entry["point"]) == list(spec.axes)
-            and (entry["folder"], str(entry["point"])) not in current
+            if entry["point"].keys() == spec.axes.keys()
             and entry["folder"].endswith(identity(spec, entry["point"], entry["seed"]))
             and ("seed" in spec.axes or entry["seed"] == trials[0].config.seed)
             and self.trial(entry["folder"]).is_finished()
-        ]
+        }
+        if earlier.keys() - listed.keys():
+            entries = list((earlier | listed).values())
         tune = list(dict.fromkeys([*spec.tune, *spec.space]))
-        manifest = {"format": FORMAT, "tune": tune, "select": spec.select, "trials": kept + entries}
+        manifest = {"format": FORMAT, "tune": tune, "select": spec.select, "trials": entries}
         write_atomically(self.path / MANIFEST, to_json(manifest, indent=1))
+
+
+def _slot(entry: dict[str, Any]) -> frozenset[tuple[str, str]]:
+    return frozenset(entry["point"].items())

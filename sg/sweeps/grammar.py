@@ -24,7 +24,8 @@ class Setting:
     key: str
     prefix: str
     values: tuple[str, ...]
-    interval: IntervalSweep | None = None
+    interval: tuple[float, float] | None = None
+    log_scale: bool = False
 
     @property
     def varies(self) -> bool:
@@ -36,10 +37,10 @@ class Setting:
     def draw(self, generator: Random) -> str:
         if self.interval is None:
             return generator.choice(self.values)
-        low, high = self.interval.start, self.interval.end
+        low, high = self.interval
         whole = isinstance(low, int) and isinstance(high, int)
         end = high + 1 if whole else high
-        if "log" in self.interval.tags:
+        if self.log_scale:
             value = math.exp(generator.uniform(math.log(low), math.log(end)))
         else:
             value = generator.uniform(low, end)
@@ -59,9 +60,11 @@ def parse(line: str) -> Setting:
     prefix = override.get_key_element().removesuffix(key)
     value = override.value()
     if isinstance(value, IntervalSweep):
-        if value.start >= value.end or ("log" in value.tags and value.start <= 0):
+        low, high, log_scale = value.start, value.end, "log" in value.tags
+        assert low is not None and high is not None
+        if low >= high or (log_scale and low <= 0):
             raise UsageError(f"In '{line}', the interval must rise, and start above 0 with tag(log).")
-        return Setting(key, prefix, (), value)
+        return Setting(key, prefix, (), (low, high), log_scale)
     return Setting(key, prefix, _values(override))
 
 

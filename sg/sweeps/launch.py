@@ -69,7 +69,8 @@ def _workers(
     else:
         gpus = free_gpus(configs)
         pinned = {config.device for config in configs if config.device.startswith("cuda:")}
-        jobs = jobs or min(1 if pinned else len(gpus) or cores(), len(configs) or 1)
+        # Threads change rounding and timing, so they must not depend on how many trials are left.
+        jobs = jobs or (1 if pinned else len(gpus) or cores())
         count, threads = min(jobs, len(configs)), max(1, cores() // jobs)
         if cluster is None:
             shares = [None] if pinned or not gpus else gpus

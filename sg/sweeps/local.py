@@ -7,11 +7,12 @@ import sys
 from contextlib import suppress
 from importlib.metadata import version
 from multiprocessing import Pipe
+from multiprocessing.connection import Connection
 
 from joblib import cpu_count
 
 from sg.runs import Config
-from sg.sweeps.task import Task
+from sg.sweeps.task import Failure, Task
 
 
 def cores() -> int:
@@ -38,29 +39,18 @@ class LocalWorker:
 
     def submit(self, task: Task) -> None:
         if self._process is None or self._process.poll() is not None:
+            self.close()
             self._start(task.threads)
         with suppress(OSError):  # a dead worker is reported by result()
             self._connection.send(task)
 
-    def result(self) -> str | None:
-        assert self._process is not None
-        try:
-            while not self._connection.poll(0.5) and self._process.poll() is None:
-                pass
-            if not self._connection.poll():  # a child of the dead worker holds its end open
-                raise EOFError
-            error = self._connection.recv()
-        except (EOFError, OSError):
-            status = self._process.wait()
-            how = (
-                f"by signal {-status} ({signal.strsignal(-status)})"
-                if status < 0
-                else f"with status {status}"
-            )
-            error = f"its worker ended {how}"
-        if error:
+    def result(self) -> Failure | None:
+        process, connection = self._process, self._connection
+        assert process is not None
+        failure = _answer(process, connection)
+        if failure and failure.is_crash:
             self.close()
-        return error
+        return failure
 
     def stop(self) -> None:
         if process := self._process:
@@ -69,7 +59,7 @@ class LocalWorker:
     def close(self) -> None:
         process, self._process = self._process, None
         if process:
-            with suppress(ProcessLookupError):
+            with suppress(ProcessLookupError, PermissionError):
                 os.killpg(process.pid, signal.SIGKILL)  # with its data loaders
             process.wait()
 
@@ -88,3 +78,14 @@ class LocalWorker:
                 env=environment,
                 start_new_session=True,  # Ctrl-C is for the launcher, which passes it on once
             )
+
+
+def _answer(process: subprocess.Popen[bytes], connection: Connection) -> Failure | None:
+    # A dead worker's children may hold its end of the connection open, so watch the process too.
+    with suppress(EOFError, OSError):
+        while process.poll() is None:
+            if connection.poll(0.5):
+                return connection.recv()
+    status = process.wait()
+    how = f"by signal {-status} ({signal.strsignal(-status)})" if status < 0 else f"with status {status}"
+    return Failure(f"its worker ended {how}")

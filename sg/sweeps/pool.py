@@ -9,7 +9,7 @@ from tqdm import tqdm
 
 from sg.runs import Interrupted
 from sg.runs.signals import StopRequest
-from sg.sweeps.task import Task
+from sg.sweeps.task import Failure, Task
 
 log = logging.getLogger(__name__)
 
@@ -17,8 +17,8 @@ log = logging.getLogger(__name__)
 class Worker(Protocol):
     def submit(self, task: Task) -> None: ...
 
-    def result(self) -> str | None:
-        """Wait for the trial. Returns why it did not finish, if it did not."""
+    def result(self) -> Failure | None:
+        """Wait for the trial."""
 
     def stop(self) -> None:
         """Ask the trial to save and end."""
@@ -30,7 +30,7 @@ class Worker(Protocol):
 def run_tasks(tasks: list[Task], workers: Sequence[Worker]) -> list[tuple[Task, str]]:
     """Returns the failed trials with their causes."""
     waiting, idle, failures, done = tasks[::-1], list(workers), [], 0
-    running: dict[Future[str | None], tuple[Worker, Task]] = {}
+    running: dict[Future[Failure | None], tuple[Worker, Task]] = {}
     bar = tqdm(total=len(tasks), unit="trial", disable=None, leave=False)
     with StopRequest() as stop, ThreadPoolExecutor(len(workers)) as waiters, bar:
         try:
@@ -42,11 +42,11 @@ def run_tasks(tasks: list[Task], workers: Sequence[Worker]) -> list[tuple[Task, 
                 for future in wait(running, timeout=0.2, return_when=FIRST_COMPLETED).done:
                     worker, task = running.pop(future)
                     idle.append(worker)
-                    if error := future.result():
-                        failures.append((task, error))
+                    if failure := future.result():
+                        failures.append((task, failure.cause))
                     done += 1
                     bar.clear()
-                    outcome = "failed" if error else "finished"
+                    outcome = "failed" if failure else "finished"
                     log.info("[%d/%d] %s %s", done, len(tasks), outcome, task.folder.path.name)
                     bar.update()
             for worker, _ in running.values():

@@ -23,10 +23,7 @@ def serve(connection: Connection) -> None:
     threading.Thread(target=listen, daemon=True).start()
     with suppress(BrokenPipeError):
         while True:
-            error = run_trial(tasks.get())
-            connection.send(error)
-            if error:  # a failure may have left the process, or its GPU, in a bad state
-                return
+            connection.send(run_trial(tasks.get()))
 
 
 if __name__ == "__main__":

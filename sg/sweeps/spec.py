@@ -46,7 +46,7 @@ class Spec:
 
     def apply(self, overrides: Sequence[str]) -> None:
         """Add the command line. Its values for a key replace those of the file."""
-        for key, setting in _settings(overrides, "the command line").items():
+        for key, setting in _settings(list(overrides), "the command line").items():
             if setting.interval or (key in self.space and setting.varies):
                 self.grid.pop(key, None)
                 self.space[key] = setting
@@ -103,6 +103,8 @@ def read_spec(file: Path) -> Spec:
         if isinstance(name, bool):
             raise UsageError(f"YAML reads a variant's name as {name}. Put it in quotes.")
         spec.variants[str(name)] = _settings(overrides or [], f"variants.{name}")
+    if VARIANT in spec.axes:
+        raise UsageError("List variants under 'variants', each with its overrides. They join the grid.")
     if spec.variants:
         spec.grid = {VARIANT: Setting(VARIANT, "", tuple(map(spell, spec.variants)))} | spec.grid
     _require_one_place_for_each_key(spec)

@@ -17,8 +17,13 @@ class Task:
     threads: int
 
 
-def run_trial(task: Task) -> str | None:
-    """Returns why the trial did not finish, if it did not."""
+@dataclass
+class Failure:
+    cause: str
+    is_crash: bool = True  # which may have left the process, or its GPU, in a bad state
+
+
+def run_trial(task: Task) -> Failure | None:
     import torch
 
     from sg.runs.loggers import Logger
@@ -33,13 +38,13 @@ def run_trial(task: Task) -> str | None:
             task.folder.write_origins([*earlier, {"commit": task.commit, "hardware": _hardware(task)}])
             run(task.config, progress=False, plot=plot)
         except KeyboardInterrupt:
-            return "interrupted"
+            return Failure("interrupted")
         except (UsageError, NonFiniteError) as error:
             print(error)
-            return str(error)
+            return Failure(str(error), is_crash=False)
         except Exception as error:
             traceback.print_exc()
-            return f"{type(error).__name__}: {error}"
+            return Failure(f"{type(error).__name__}: {error}")
     return None
 
 
