@@ -5,7 +5,7 @@ import logging
 from collections.abc import Sequence
 from pathlib import Path
 
-from sg.reports.formats import latex, markdown, spreadsheet, terminal
+from sg.reports.formats import latex, markdown, show, spreadsheet, terminal
 from sg.reports.published import read_published
 from sg.reports.report import build_report
 from sg.runs.commands import exit_status
@@ -26,7 +26,7 @@ def report(arguments: Sequence[str]) -> int:
             criterion=options.select,
             every_value=options.all,
         )
-        print(FORMATS[options.format](built).rstrip())
+        show(FORMATS[options.format](built))
         if options.out:
             from sg.reports.files import write_files  # imports matplotlib
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from sg.errors import UsageError
-from sg.reports.formats import terminal
+from sg.reports.formats import show, terminal
 from sg.reports.report import build_report
 from sg.reports.selection import Criterion
 from sg.runs.commands import exit_status
@@ -27,13 +27,13 @@ def sweep(arguments: Sequence[str]) -> int:
         spec, folder = _read(options)
         trials = plan(spec, options.config_dir)
         if options.dry_run:
-            print(describe(trials, folder))
+            show(describe(trials, folder))
             return
         failures.extend(
             launch(spec, trials, folder, portable_command(arguments), options.jobs, options.submitit)
         )
         try:
-            print(terminal(build_report([folder.path])))
+            show(terminal(build_report([folder.path])))
         finally:
             if failures:
                 log.error("%d of %d trials failed:", len(failures), len(trials))

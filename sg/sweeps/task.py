@@ -32,7 +32,11 @@ def run_trial(task: Task) -> Failure | None:
     # Drawing takes longer than a short trial, and reports draw their own. A logger has a use for the plot.
     plot = task.config.logger["_target_"] != f"{Logger.__module__}.{Logger.__name__}"
     task.folder.path.mkdir(parents=True, exist_ok=True)
-    with task.folder.log.open("a", buffering=1) as log, redirect_stdout(log), redirect_stderr(log):
+    with (
+        task.folder.log.open("a", buffering=1, encoding="utf-8") as log,
+        redirect_stdout(log),
+        redirect_stderr(log),
+    ):
         try:
             earlier = task.folder.origins() if (task.folder.summary() or {}).get("steps") else []
             task.folder.write_origins([*earlier, {"commit": task.commit, "hardware": _hardware(task)}])

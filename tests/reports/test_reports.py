@@ -2,6 +2,7 @@ import csv
 import io
 import json
 import math
+import os
 import subprocess
 import sys
 from html.parser import HTMLParser
@@ -161,7 +162,8 @@ def test_curves_are_means_over_seeds(grid):
 def test_files_need_no_torch_and_carry_their_origin_without_paths(make_sweep, tmp_path):
     path, out = make_sweep([({"seed": 5}, result(1.0))]), tmp_path / "out"
     code = "import runpy, sys; sys.modules['torch'] = None; runpy.run_module('sg.report', None, '__main__')"
-    subprocess.run([sys.executable, "-c", code, path, "--out", out], check=True)
+    ascii_only = os.environ | {"PYTHONIOENCODING": "ascii"}
+    subprocess.run([sys.executable, "-c", code, path, "--out", out], env=ascii_only, check=True)
     for suffix in ("md", "csv", "tex", "html"):
         text = (out / f"report.{suffix}").read_text(encoding="utf-8")
         assert all(fact in text for fact in ("sg.sweep s.yaml", "abc123", "A processor"))

@@ -11,6 +11,7 @@ import pytest
 from sg.runs import compose, run
 from sg.sweeps.command import sweep
 from sg.sweeps.folder import SweepFolder
+from sg.sweeps.local import LocalWorker
 from sg.sweeps.task import run_trial
 
 TINY = [
@@ -23,14 +24,11 @@ TINY = [
 ]
 SHORT = [*TINY, "train.steps=3", "out_dir=out", "--jobs=1"]
 LOSSES = """
-import os, pathlib, signal, time
+import os, pathlib, time
 from torch.nn.functional import cross_entropy
 
 def fine(output, y):
     return cross_entropy(output, y)
-
-def killed(output, y):
-    os.kill(os.getpid(), signal.SIGKILL)
 
 def infinite(output, y):
     return cross_entropy(output, y) / 0
@@ -73,9 +71,16 @@ def weights_alone(*overrides):
     return run(compose([*TINY, *overrides, "out_dir=alone"]), progress=False, plot=False)["weights_sha256"]
 
 
-def test_a_killed_worker_and_a_diverged_trial_fail_alone(capsys):
-    before = psutil.Process().children()
-    assert sweep([*SHORT, "loss=sweep_losses.killed,sweep_losses.infinite,sweep_losses.fine"]) == 1
+def test_a_killed_worker_and_a_diverged_trial_fail_alone(capsys, monkeypatch):
+    before, submit = psutil.Process().children(), LocalWorker.submit
+
+    def submit_and_kill_the_first(worker, task):
+        submit(worker, task)
+        if task.config.loss is None:
+            worker._process.kill()
+
+    monkeypatch.setattr(LocalWorker, "submit", submit_and_kill_the_first)
+    assert sweep([*SHORT, "loss=null,sweep_losses.infinite,sweep_losses.fine"]) == 1
     table, messages = capsys.readouterr()
     assert "2 of 3 trials failed" in messages and "by signal 9" in messages and "finite" in messages
     assert [trial.is_finished() for trial in trials()] == [False, False, True]
