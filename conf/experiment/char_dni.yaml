@@ -12,6 +12,7 @@ injection:
 method:
   window: 2
   lookahead: 2
+  scale: 0.3
 
 predictor:
   hidden: 0

@@ -13,24 +13,26 @@ data:
   longest: 16
 
 model:
+  width: 48
   embedding: 16
 
 method:
   window: 3
   curriculum: repeat_copy
-  stagger: true
+  positions: 12
+  predictor_lr_factor: 3.0
   lookahead: 16
 
 predictor:
   hidden: 0
 
 optim:
-  lr: 3e-3
+  lr: 1e-2
 
 lr_schedule:
   kind: constant
 
 train:
-  steps: 2000
-  batch_size: 32
+  steps: 600
+  batch_size: 64
   kernels: default

@@ -9,13 +9,19 @@ defaults:
 injection:
   after: []
 
+model:
+  width: 32
+
 method:
   window: 4
   positions: 6
-  predictor_lr_factor: 10.0
+  predictor_lr_factor: 3.0
 
 predictor:
   hidden: 0
+
+optim:
+  lr: 4e-3
 
 train:
   steps: 2000

@@ -9,18 +9,21 @@ defaults:
 injection:
   after: [fast]
 
+method:
+  scale: 3.0
+
 predictor:
-  hidden: 32
+  hidden: 0
 
 optim:
-  lr: 3e-3
+  lr: 6e-3
 
 metrics:
   fast_error: sg.models.two_rates.fast_error
   slow_error: sg.models.two_rates.slow_error
 
 train:
-  steps: 800
+  steps: 500
   batch_size: 32
-  eval_every: 200
+  eval_every: 250
   kernels: default

@@ -7,5 +7,4 @@ positions: 1  # edges of a batch that have a predictor of their own
 scale: 1.0
 scale_target: true
 auxiliary: 0.0
-stagger: false
 curriculum: null  # copy or repeat_copy, with data=symbols

@@ -17,6 +17,7 @@ from sg.injection.probe import untouched
 from sg.losses import IGNORED_LABEL
 from sg.methods.base import Method, Result, Worker, forward_op
 from sg.predictors import PredictorSpec
+from sg.predictors.cut_predictor import CutPredictor
 from sg.recurrent import Recurrent, WindowEdge, upcoming_targets
 from sg.recurrent.curriculum import FIRST_SYMBOL, TASKS, Level
 from sg.recurrent.predictors import CUT
@@ -39,8 +40,6 @@ class RecurrentDNI(Method):
     scale: float = 1.0
     scale_target: bool = True
     auxiliary: float = 0.0
-    stagger: bool = False
-    """Whether the edges move by one step with each batch, so that they fall everywhere in an episode."""
     curriculum: str | None = None
 
     def __post_init__(self) -> None:
@@ -58,15 +57,6 @@ class RecurrentDNI(Method):
 
     def plan(self, turn: Turn) -> Plan:
         return (forward_op(turn, 0, "train"),)
-
-    def edges(self, number: int, steps: int) -> list[int]:
-        """How many steps lie behind the end of each of this batch's windows."""
-        if self.window is None:
-            return [steps]
-        return [
-            *range(self.window - (number % self.window if self.stagger else 0), steps, self.window),
-            steps,
-        ]
 
 
 class RecurrentWorker(Worker):
@@ -93,7 +83,10 @@ class RecurrentWorker(Worker):
             **{name: getattr(method, name) for name in _EDGE_SETTINGS},
         )
         if self.edge.predictors is not None:
-            stage.add("predictor", self.edge.predictors, method.predictor_lr_factor)
+            # An optimiser each, since a window updates only one position's predictor.
+            for name, module in self.edge.predictors.named_modules():
+                if isinstance(module, CutPredictor):
+                    stage.add(name, module, method.predictor_lr_factor)
         # The first window cannot show whether a later one draws, so every window is seeded.
         stage.part.draws |= {"forward": True, "backward": True}
 
@@ -115,7 +108,7 @@ class RecurrentWorker(Worker):
         self, number: int, inputs: Tensor, labels: Tensor, ends: Tensor | None
     ) -> dict[str, Tensor]:
         steps = inputs.shape[self.model.time_axis]
-        edges = self.method.edges(number, steps)
+        edges = [*range(0, steps, self.method.window or steps)[1:], steps]
         counts = self._labels_in_each_step(labels, steps)
         total = max(1, sum(counts))
         upcoming = self._upcoming(labels, edges, ends)
@@ -152,9 +145,10 @@ class RecurrentWorker(Worker):
     def _update(self, key: int, loss: Tensor) -> Tensor:
         model, *helpers = self.stage.parts
         theirs = [parameter for part in helpers for parameter in part.learner.parameters]
-        for part, gradients in zip(
-            self.stage.parts, model.gradients(key, [loss], None, theirs), strict=False
-        ):
+        ours, others = model.gradients(key, [loss], None, theirs)
+        found = iter([*ours, *others])
+        for part in self.stage.parts:
+            gradients = [next(found) for _ in part.learner.parameters]
             if any(gradient is not None for gradient in gradients):
                 part.learner.apply(gradients)
         return loss.detach()

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from sg.errors import UsageError
 from sg.models.staged import StagedModel, require_room, require_sizes
+from sg.recurrent.network import run_core
 
 
 class Fast(nn.Module):
@@ -24,11 +25,11 @@ class Fast(nn.Module):
         self.report = nn.Linear(width, outputs)
 
     def tick(self, inputs: Tensor, state: Any) -> tuple[Tensor, Tensor, Any]:
-        outputs, state = self.core(self.encoder(inputs), state)
+        outputs, state = run_core(self.core, self.encoder(inputs), state)
         return self.message(outputs[:, -1]), self.report(outputs[:, -1]), state
 
     def forward(self, inputs: Tensor) -> tuple[Tensor, Tensor]:
-        outputs = self.core(self.encoder(inputs))[0][:, self.period - 1 :: self.period]
+        outputs = run_core(self.core, self.encoder(inputs))[0][:, self.period - 1 :: self.period]
         return self.message(outputs), self.report(outputs)
 
 
@@ -42,7 +43,7 @@ class Slow(nn.Module):
 
     def forward(self, sent: tuple[Tensor, Tensor]) -> Tensor:
         messages, reports = sent
-        own = self.report(self.core(messages)[0][:, -1])
+        own = self.report(run_core(self.core, messages)[0][:, -1])
         return torch.cat([reports, rearrange(own, "batch outputs -> batch 1 outputs")], dim=1)
 
 

@@ -72,7 +72,7 @@ class Recurrent(nn.Module):
         """
         encoded = self.encoder(inputs)
         if ends is None:
-            return self.core(encoded, state)
+            return run_core(self.core, encoded, state)
         if ends.dtype != torch.bool or ends.shape != encoded.shape[:2]:
             raise UsageError(
                 f"`ends` must be booleans of shape {tuple(encoded.shape[:2])}, not {ends.dtype} of shape "
@@ -86,9 +86,17 @@ class Recurrent(nn.Module):
                 layout = Layout(initial, self.batch_axis)
                 layout.checked(state)
                 state = layout.reset(state, ends[:, start - 1], initial)
-            outputs, state = self.core(encoded[:, start:stop], state)
+            outputs, state = run_core(self.core, encoded[:, start:stop], state)
             pieces.append(outputs)
         return torch.cat(pieces, dim=1), state
+
+
+def run_core(core: nn.Module, inputs: Tensor, state: Any = None) -> tuple[Tensor, Any]:
+    """On a CPU an nn.LSTM keeps its own precision: under autocast it fails on some processors."""
+    if isinstance(core, nn.LSTM) and inputs.is_cpu and torch.is_autocast_enabled("cpu"):
+        with torch.autocast("cpu", enabled=False):
+            return core(inputs.to(next(core.parameters()).dtype), state)
+    return core(inputs, state)
 
 
 def _initial_state(module: Any, batch_size: int) -> Any:

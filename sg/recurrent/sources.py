@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from sg.errors import UsageError
 from sg.injection.injector import Gradients
 from sg.recurrent.predictors import EdgePredictors
 
@@ -32,6 +33,7 @@ class Entry:
         """`rows` as the window uses them. Dropped once it is over, since their graph leads back here."""
         self.unit: Tensor | None = None
         """One label's weight in this backward pass."""
+        self.through_exit = False
         self.correction: Tensor | None = None
 
     def restore_bootstrap(self, last: Tensor, withheld: Tensor) -> None:
@@ -54,15 +56,19 @@ class Entry:
 
     def __call__(self, arriving: Gradients, learn: bool) -> tuple[Gradients, Gradients]:
         (gradient,) = arriving
+        if not self.through_exit:
+            raise UsageError(
+                "Backpropagate the loss that leave() returns: only it carries the synthetic gradient."
+            )
         if gradient is None or self.unit is None or not learn:
             return (None,), (None,) * len(self.parameters)
-        target = gradient / self.unit
+        target = gradient / self.unit.masked_fill(self.unit == 0, 1)
         target = _chosen(target if self.correction is None else target + self.correction, self.going)
         with torch.enable_grad():
             prediction = self.predictor([_chosen(self.rows, self.going)], _chosen(self.code, self.going))
             error = self.predictor.error(prediction, [target], 1.0)
             # Scaled like the user's loss, so that accumulation and a GradScaler treat both alike.
-            loss = self.predictor.with_label_loss(error, prediction) * (len(target) * self.unit)
+            loss = self.predictor.with_label_loss(error, prediction) * (len(target) * self.unit.abs())
         self.measures["predictor_loss"] = error.detach()
         return (None,), torch.autograd.grad(loss, self.parameters, allow_unused=True)
 
@@ -82,6 +88,8 @@ class Exit:
 
     def __call__(self, arriving: Gradients, learn: bool) -> tuple[Gradients, Gradients]:
         outer = arriving[0]
+        if self.entry is not None:
+            self.entry.through_exit = True
         if outer is None or self.weight is None:
             return arriving, ()
         unit = outer.to(torch.promote_types(outer.dtype, torch.float32)) * self.weight

@@ -147,6 +147,19 @@ def test_mistakes_are_named():
         edge.enter((zeros[:, :2], 0))
 
 
+def test_going_round_the_edge_is_refused_and_a_loss_of_weight_zero_teaches_nothing():
+    cell, initial = nn.GRUCell(2, 4), torch.zeros(3, 4)
+    edge = WindowEdge(initial, batch_axis=0)
+    for _ in range(2):
+        state = cell(torch.ones(3, 2), edge.enter(initial))
+        (0 * edge.leave(state, state.sum(), term_weight=1.0)).backward()
+    assert all(parameter.grad.eq(0).all() for parameter in edge.parameters())
+    state = cell(torch.ones(3, 2), edge.enter(initial))
+    edge.leave(state, state.sum(), term_weight=1.0)
+    with pytest.raises(UsageError, match=r"that leave\(\) returns"):
+        state.sum().backward()
+
+
 def test_the_example_in_the_docs_learns_what_truncation_cannot():
     page = (Path(__file__).parents[2] / "docs" / "recurrent.md").read_text(encoding="utf-8")
     example = re.search(r"```python\n(.*?)```", page, re.DOTALL)[1]

@@ -48,13 +48,13 @@ def test_matches_the_reference(make_model, batches, plain, reference, kind, sett
     assert_close(weights(model, predictors), weights(expected.model, *expected.predictors, expected.head))
 
 
-def test_plain_inputs_are_whole_episodes_and_edges_can_stagger(make_model, batches, plain, reference):
+def test_plain_inputs_are_whole_episodes(make_model, batches, plain, reference):
     model, batches = make_model("gru"), [(x, y) for (x, _), y in batches]
-    engine = engine_for(model, batches[0], predictor=plain, stagger=True)
+    engine = engine_for(model, batches[0], predictor=plain)
     expected = reference(model, "gru", engine.workers[0].edge.predictors)
     engine.run(batches[:3])
-    for (x, y), edges in zip(batches, ([3, 6, 8], [2, 5, 8], [1, 4, 7, 8]), strict=False):
-        expected.batch(x, y, (torch.arange(8) == 7).expand(5, 8), edges, 0.2)
+    for x, y in batches[:3]:
+        expected.batch(x, y, (torch.arange(8) == 7).expand(5, 8), [3, 6, 8], 0.2)
     assert_close(weights(model), weights(expected.model))
 
 
@@ -102,6 +102,17 @@ def test_executors_and_a_restart_give_the_same_weights(make_model, batches):
         second.load_state_dict(torch.load(io.BytesIO(saved.getvalue()), weights_only=True))
         assert second.run(batches[2:]) == {name: values[2:] for name, values in metrics.items()}
     assert_close(weights(second.model), weights(whole.model), rtol=0, atol=0)
+
+
+def test_bfloat16_stays_near_float32(make_model, batches):
+    batches, moves = [((x.float(), ends), y) for (x, ends), y in batches], []
+    for precision in ("fp32", "bf16"):
+        model = make_model("lstm").float()
+        before = nn.utils.parameters_to_vector(model.parameters()).detach()
+        method = RecurrentDNI(window=3, lookahead=2, auxiliary=0.01)
+        Engine(model, [], example=batches[0], method=method, optimizer=SGD, precision=precision).run(batches)
+        moves.append(nn.utils.parameters_to_vector(model.parameters()) - before)
+    assert 0 < (moves[1] - moves[0]).norm() < 0.05 * moves[0].norm()
 
 
 def test_each_window_has_a_dropout_mask_of_its_own():
