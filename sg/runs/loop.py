@@ -95,11 +95,14 @@ class Loop:
             for name, values in metrics.items():
                 progress.unlogged.setdefault(name, []).extend(values)
 
-        on_step = (lambda step, metrics: note(step - 1, metrics)) if self._logs_in_passing else None
-        reported = self.engine.run(batches, self._steps_to_next_pause(), self.stop, on_step)
-        if self.engine.step > first:
-            if on_step is None:
+        run = partial(self.engine.run, batches, self._steps_to_next_pause(), stop=self.stop)
+        if self._logs_in_passing:
+            run(on_step=lambda step, metrics: note(step - 1, metrics))
+        else:
+            reported = run()
+            if self.engine.step > first:
                 note(first, reported)
+        if self.engine.step > first:
             progress.train_seconds = time.perf_counter() - began
         elif not self.stop():
             raise UsageError(f"The training batches ran out at step {first}; they must be endless.")

@@ -90,7 +90,8 @@ def test_transfers_in_one_fixed_order_give_the_serial_result(trio, name):
 def reading_alone(rank):
     serial, (x, y) = engine_for(network(), DATA), DATA[0]
     model = network()
-    nn.init.constant_(model[-1].bias, 1.0) if rank else None
+    if rank:  # the starting weights must be rank 0's
+        nn.init.ones_(model[-1].bias)
     with engine_for(model, DATA, executor=Distributed(), trace=True) as engine:
         for reader in range(3):
             for read in (lambda each: each.predict(x).tolist(), lambda each: each.diagnose(x, y)):
@@ -201,14 +202,14 @@ def failing_and_recovering(rank, action):
             engine.predict(DATA[0][0])
         engine.load_state_dict(start)
         assert engine.run(DATA) == engine_for(network(), DATA).run(DATA)
-    return caught.value
+    return type(caught.value), str(caught.value)
 
 
 def test_a_stage_error_reaches_every_rank_and_a_saved_state_recovers(trio):
-    *others, own = map(str, trio.call(failing_and_recovering, "raise"))
+    *others, own = (text for _, text in trio.call(failing_and_recovering, "raise"))
     assert own.startswith("stage 3 (last) failed at step 3. ZeroDivisionError")
     assert others == [f"On rank 2: {own}"] * 2
-    assert all(isinstance(error, sg.NonFiniteError) for error in trio.call(failing_and_recovering, "nan"))
+    assert {kind for kind, _ in trio.call(failing_and_recovering, "nan")} == {sg.NonFiniteError}
 
 
 def ruining_the_last_update(rank):
