@@ -1,5 +1,6 @@
 """The multi-layer predictor."""
 
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from sg.errors import UsageError
@@ -32,10 +33,15 @@ class MLP(Regressor):
         self.label = LabelCode(site, hidden, std=0.5) if self.conditioned else None
         self.scale = self.output_scale(hidden)
 
+    def output_scale(self, fan_in: int) -> float:
+        return self.gain / fan_in**0.5 if self.normalize else 1.0
+
     def make_layer(self, inputs: int, outputs: int) -> nn.Module:
         return nn.Linear(inputs, outputs)
 
     def regress(self, features: Tensor, labels: Tensor | None) -> Tensor:
+        if self.normalize and features.shape[1:].numel() > 2:
+            features = F.layer_norm(features, features.shape[1 if self.is_map else -1 :])
         for index, (layer, norm) in enumerate(zip(self.layers, self.norms, strict=True)):
             features = layer(features)
             if index == 0 and self.label is not None:

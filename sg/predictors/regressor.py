@@ -1,6 +1,5 @@
 """What the predictors that regress the gradient directly have in common."""
 
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from sg.predictors.site import Site
@@ -22,8 +21,6 @@ class Regressor(nn.Module):
 
     def forward(self, activation: Tensor, labels: Tensor | None) -> Tensor:
         features = activation if activation.ndim > 1 else activation.reshape(-1, 1)
-        if self.normalize and features.shape[1:].numel() > 2:
-            features = F.layer_norm(features, features.shape[1 if self.is_map else -1 :])
         if self.is_map:
             return self.regress(features.movedim(1, -1), labels).movedim(-1, 1)
         gradient = self.regress(features, labels)
@@ -34,9 +31,6 @@ class Regressor(nn.Module):
 
     def error_weight(self, activation: Tensor) -> float:
         return self.gain**-2
-
-    def output_scale(self, fan_in: int) -> float:
-        return self.gain / fan_in**0.5 if self.normalize else 1.0
 
 
 def zeroed(layer: nn.Module) -> nn.Module:

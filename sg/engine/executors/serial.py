@@ -12,5 +12,6 @@ class Serial(Executor):
     def run(self, job: Job) -> None:
         for tick in job.ticks():
             job.mailbox.update(tick.messages)
+            tick.messages.clear()
             for task in tick.tasks:
                 job.mailbox.update(job.perform(task, job.take(task)))
