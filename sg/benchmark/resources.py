@@ -1,0 +1,123 @@
+"""What a step takes in memory and in floating-point operations."""
+
+import threading
+import time
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.flop_counter import flop_registry
+
+from sg.benchmark.workload import EngineTrainer, Trainer, Workload
+from sg.engine.job import Job
+from sg.engine.kernels import OneDNNProducts
+from sg.trees import tensors_in
+
+_STEPS = 4
+
+
+class _Ledger:
+    def __init__(self) -> None:
+        self.lock = threading.RLock()
+        self.live: dict[int, int] = {}
+        self.total = self.peak = 0
+
+    def add(self, storage: torch.UntypedStorage) -> None:
+        with self.lock:
+            if storage.data_ptr() not in self.live:
+                self.live[storage.data_ptr()] = storage.nbytes()
+                self.total += storage.nbytes()
+                self.peak = max(self.peak, self.total)
+                weakref.finalize(storage, self._free, storage.data_ptr())
+
+    def _free(self, address: int) -> None:
+        with self.lock:
+            self.total -= self.live.pop(address)
+
+
+class _Counting(TorchDispatchMode):
+    def __init__(self, ledger: _Ledger) -> None:
+        super().__init__()
+        self.ledger = ledger
+
+    def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = function(*args, **(kwargs or {}))
+        given = {tensor.untyped_storage().data_ptr() for tensor in tensors_in((args, kwargs))}
+        for tensor in tensors_in(result):
+            if tensor.untyped_storage().data_ptr() not in given:
+                self.ledger.add(tensor.untyped_storage())
+        return result
+
+
+def peak_bytes(trainer: Trainer, device: torch.device) -> int:
+    """The most that a few steps hold at once beyond what was there before: activations, gradients, messages."""
+    if device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats(device)
+        before = torch.cuda.memory_allocated(device)
+        trainer(_STEPS)
+        return torch.cuda.max_memory_allocated(device) - before
+    ledger = _Ledger()
+    with _Counting(ledger), _counting_in_threads(trainer, ledger):
+        trainer(_STEPS)
+    return ledger.peak
+
+
+@contextmanager
+def _counting_in_threads(trainer: Trainer, ledger: _Ledger) -> Iterator[None]:
+    """A dispatch mode covers only the thread that entered it."""
+    if not isinstance(trainer, EngineTrainer):
+        yield
+        return
+    executor: Any = trainer.engine.executor
+    run = executor.run
+
+    def counted(compute: Callable[..., Any], *args: Any) -> Any:
+        with _Counting(ledger):
+            return compute(*args)
+
+    def run_counted(job: Job) -> None:
+        job.compute = partial(counted, job.compute)  # type: ignore[method-assign]
+        run(job)
+
+    executor.run = run_counted
+    try:
+        yield
+    finally:
+        del executor.run
+
+
+class _Operations(TorchDispatchMode):
+    """PyTorch's FlopCounterMode cannot be used around `autograd.grad`, but its formulas can."""
+
+    total = 0
+
+    def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = function(*args, **(kwargs or {}))
+        if formula := flop_registry.get(function.overloadpacket):
+            self.total += formula(*args, **(kwargs or {}), out_val=result)
+        return result
+
+
+def step_operations(workload: Workload) -> int:
+    """The floating-point operations in a step's matrix products and convolutions."""
+    engine = workload.engine(executor="serial", kernels="default")
+    with _Operations() as counter:
+        engine.run([workload.example])
+    return counter.total
+
+
+def product_rate(device: torch.device) -> float:
+    """The best float32 matrix-product rate, in operations a second, on all of PyTorch's threads."""
+    side = 4096 if device.type == "cuda" else 1024
+    matrix, best = torch.ones(side, side, device=device), float("inf")
+    onednn = device.type == "cpu" and torch.backends.mkldnn.is_available()
+    for attempt in range(12):
+        with OneDNNProducts() if onednn and attempt % 2 else torch.no_grad():
+            started = time.perf_counter()
+            torch.nn.functional.linear(matrix, matrix)[0, 0].item()
+            best = min(best, time.perf_counter() - started)
+    return 2 * side**3 / best
