@@ -10,7 +10,9 @@ from sg.errors import UsageError
 def main(arguments: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="python -m sg.bench", description=__doc__)
     parser.add_argument(
-        "cases", nargs="*", help="fcn, fcn-mlp, fcn-8, deep, cnn, resnet, gpt, methods (default: all)"
+        "cases",
+        nargs="*",
+        help="fcn, fcn-mlp, fcn-8, deep, cnn, resnet, gpt, recurrent, methods (default: all)",
     )
     parser.add_argument(
         "--batch", type=int, nargs="+", default=[], help="in place of each case's batch sizes"

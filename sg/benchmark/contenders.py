@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable
+from importlib import import_module
 from importlib.util import find_spec
 from typing import Any
 
@@ -33,6 +34,13 @@ METHODS: dict[str, Callable[[], methods.Method]] = {
 }
 
 
+def load_peer() -> Any:
+    """koz4k/dni-pytorch's module, if it is on the path."""
+    # It uses names that PyTorch has deprecated.
+    warnings.filterwarnings("ignore", module="dni")
+    return import_module("dni") if find_spec("dni") else None
+
+
 def has_bf16(device: torch.device) -> bool:
     if device.type == "cuda":
         return torch.cuda.is_bf16_supported()
@@ -60,11 +68,7 @@ def contenders(workload: Workload) -> dict[str, Trainer]:
     found["sg.decouple"] = workload.looping(own_loop_step(workload))
     found["model and predictors apart"] = baselines.model_and_predictors(workload)
     found[PLAIN] = baselines.plain_dni(workload)
-    if find_spec("dni"):
-        import dni
-
-        # It uses names that PyTorch has deprecated.
-        warnings.filterwarnings("ignore", module="dni")
+    if dni := load_peer():
         found[PEER] = baselines.dni_pytorch(workload, dni)
         if has_bf16(workload.device):
             found[f"{PEER}, bf16 autocast"] = baselines.dni_pytorch(workload, dni, bf16=True)

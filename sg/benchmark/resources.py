@@ -17,8 +17,6 @@ from sg.engine.job import Job
 from sg.engine.kernels import OneDNNProducts
 from sg.trees import tensors_in
 
-_STEPS = 4
-
 
 class _Ledger:
     def __init__(self) -> None:
@@ -53,16 +51,16 @@ class _Counting(TorchDispatchMode):
         return result
 
 
-def peak_bytes(trainer: Trainer, device: torch.device) -> int:
+def peak_bytes(trainer: Trainer, device: torch.device, steps: int = 3) -> int:
     """The most that a few steps hold at once beyond what was there before: activations, gradients, messages."""
     if device.type == "cuda":
         torch.cuda.reset_peak_memory_stats(device)
         before = torch.cuda.memory_allocated(device)
-        trainer(_STEPS)
+        trainer(steps)
         return torch.cuda.max_memory_allocated(device) - before
     ledger = _Ledger()
     with _Counting(ledger), _counting_in_threads(trainer, ledger):
-        trainer(_STEPS)
+        trainer(steps)
     return ledger.peak
 
 

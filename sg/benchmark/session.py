@@ -10,6 +10,7 @@ import torch
 from sg.benchmark.cases import CASES
 from sg.benchmark.contenders import checks, contenders, method_contenders
 from sg.benchmark.measure import measure
+from sg.benchmark.recurrent import recurrent_contenders
 from sg.benchmark.resources import product_rate, step_operations
 from sg.benchmark.tables import table
 from sg.benchmark.workload import Workload
@@ -17,7 +18,12 @@ from sg.engine.kernels import processor_name
 from sg.errors import UsageError, unknown
 
 FORMAT_VERSION = 1
-GROUPS = [*CASES, "methods"]
+# Comparisons on the FCN's data that have contenders of their own.
+EXTRAS = {
+    "recurrent": ("LSTM in windows of 4 rows", (64, 512), recurrent_contenders),
+    "methods": ("Every method on the FCN", (256,), method_contenders),
+}
+GROUPS = [*CASES, *EXTRAS]
 
 
 def run_benchmark(
@@ -53,14 +59,16 @@ def run_benchmark(
 def _entries(
     names: Sequence[str], batch_sizes: Sequence[int], device: torch.device, seconds: float, rate: float
 ) -> Iterator[dict[str, Any]]:
-    sizes = {name: batch_sizes or (CASES[name].batch_sizes if name in CASES else (256,)) for name in names}
+    sizes = {
+        name: batch_sizes or (CASES[name].batch_sizes if name in CASES else EXTRAS[name][1]) for name in names
+    }
     share = seconds / sum(map(len, sizes.values()))
     for name in names:
         for size in sizes[name]:
             entry: dict[str, Any] = {"case": name, "batch_size": size}
-            if name == "methods":
-                trainers = method_contenders(Workload("fcn", size, device))
-                entry["title"] = "Every method on the FCN"
+            if name in EXTRAS:
+                entry["title"], _, make = EXTRAS[name]
+                trainers = make(Workload("fcn", size, device))
             else:
                 workload = Workload(name, size, device)
                 trainers = contenders(workload)
