@@ -5,6 +5,7 @@ overrides:
   - model.width=8
   - train.batch_size=32
   - train.steps=800
+  - optim.lr=3e-3
   - train.eval_every=0
 variants:
   backprop: [method=backprop, "injection.after=[]"]
