@@ -178,4 +178,6 @@ _EDGE_SETTINGS = ("lookahead", "positions", "scale", "scale_target", "auxiliary"
 def _with_ends(inputs: Any) -> tuple[Tensor, Tensor | None]:
     if isinstance(inputs, Mapping):
         return inputs["inputs"], inputs.get("ends")
-    return (inputs, None) if isinstance(inputs, Tensor) else (*inputs, None)[:2]
+    if isinstance(inputs, Tensor):
+        return inputs, None
+    return inputs[0], inputs[1] if len(inputs) > 1 else None
