@@ -21,7 +21,8 @@ def direct_update(optimizer: Optimizer, parameters: Sequence[Tensor]) -> Update 
         return None
     if len({each.dtype for each in parameters}) > 1 or isinstance(group["lr"], Tensor):
         return None
-    weights = [each.detach() for each in parameters]
+    # The parameters themselves: a detached one would be left behind by `parameter.data = ...`.
+    weights = list(parameters)
     steps, first, second = (
         [optimizer.state[each][key] for each in parameters] for key in ("step", "exp_avg", "exp_avg_sq")
     )
@@ -30,6 +31,7 @@ def direct_update(optimizer: Optimizer, parameters: Sequence[Tensor]) -> Update 
     settings = {key: group[key] for key in ("weight_decay", "eps", "amsgrad", "maximize")}
     ones = [torch.ones_like(step) for step in steps]
 
+    @torch.no_grad()
     def update(gradients: Sequence[Any]) -> None:
         torch._foreach_add_(steps, ones)
         kernel(

@@ -10,6 +10,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from sg.engine.part import Part, Settings
 from sg.engine.stage import Stage
+from sg.engine.summed_loss import find_sum
 from sg.errors import LeakError, UsageError
 from sg.injection.crossings import ancestors
 from sg.injection.loss_scale import LossScale
@@ -39,6 +40,7 @@ def assemble(
     ]
     value, labels = fresh_copy(example)
     crossing = []
+    learning = {each: name for name, each in model.named_parameters() if each.requires_grad}
     with untouched(model, training=True), trainable(model.parameters()):
         for stage in stages:
             # Each copy has a node of its own, which shows whether any gradient comes back to it.
@@ -50,26 +52,25 @@ def assemble(
             stage.outputs_weights = bool(addresses & stage.part.storages)
             crossing.append((tensors_in(output), [node for _, _, node in versions]))
             value = output
+            _refuse_reaching(stage, *crossing[-1], learning)
         result = main_output(value)
         reading = LossScale().watch(result, labels)
-        total = loss(value, labels)
+        total = stages[-1].task_loss(value, labels)
         if not isinstance(total, Tensor) or total.ndim or total.grad_fn is None:
             raise UsageError(
                 "The loss must be one number, the batch mean, and depend on the model's weights."
             )
+        _refuse_reaching(stages[-1], [total], crossing[-1][1], learning)
         used = set(ancestors(total.grad_fn))
-        scale = 1.0
+        scale, summed = 1.0, None
         if loss is not default_loss and result.requires_grad:
             torch.autograd.grad(total, result, allow_unused=True, retain_graph=True)
             scale = reading.value * float(labelled_share(labels))
+            summed = find_sum(loss, value, labels, scale)
     floating = isinstance(labels, Tensor) and labels.is_floating_point()
-    if (
-        num_classes is None
-        and isinstance(labels, Tensor)
-        and not floating
-        and labels.shape == result.shape[:-1]
-    ):
-        num_classes = result.shape[-1]
+    if num_classes is None and isinstance(labels, Tensor) and not floating:
+        is_column = labels.shape == (*result.shape[:-1], 1) != result.shape
+        num_classes = result.shape[-1] if is_column or labels.shape == result.shape[:-1] else None
     regression = num_classes is None and floating and labels.numel() == result.numel()
     for before, after, (tensors, _), (_, nodes) in zip(
         stages, stages[1:], crossing, crossing[1:], strict=False
@@ -77,7 +78,10 @@ def assemble(
         before.exits = after.entries = [position for position, node in enumerate(nodes) if node in used]
         carrying = [tensors[position] for position in before.exits]
         before.sites = describe_sites(str(before.cut), carrying, result, num_classes, regression)
-        before.loss_scale = scale
+        before.loss_scale, before.summed = scale, summed
+    for stage in stages:
+        weights = list(stage.part.module.parameters()) or model.parameters()
+        stage.is_double = any(each.dtype == torch.float64 for each in weights)
     return stages
 
 
@@ -88,6 +92,21 @@ def _refuse_sharing(model: nn.Module, pieces: Sequence[nn.Module]) -> None:
         for parameter in piece.parameters():
             if parameter.requires_grad and owners.setdefault(parameter, index) != index:
                 raise LeakError(f"Stages {owners[parameter]} and {index} both hold {names.get(parameter)}.")
+
+
+def _refuse_reaching(
+    stage: Stage, results: Sequence[Tensor], entries: Sequence[Any], learning: dict[nn.Parameter, str]
+) -> None:
+    """A stage differentiates for its own weights only, so any other's gradient would be lost."""
+    own = set(stage.part.module.parameters())
+    roots = {each.grad_fn for each in results} - {None, *entries}
+    for node in (node for root in roots for node in ancestors(root, entries)):
+        weight: Any = getattr(node, "variable", None)
+        if weight in learning and weight not in own:
+            raise LeakError(
+                f"In {stage.name}, the model or the loss uses {learning[weight]} by a way that goes round "
+                "the cuts. Return what the loss needs from the model; for a penalty, use weight decay."
+            )
 
 
 def stage_costs(model: nn.Module, workers: Sequence["Worker"], inputs: Any) -> list[float]:

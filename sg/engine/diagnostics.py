@@ -30,9 +30,9 @@ def diagnose(model: nn.Module, workers: Sequence["Worker"], value: Any, labels: 
             activations, value = tapped(value, stage.exits)
             taps.append(activations)
         every = [tap for activations in taps for tap in activations]
-        true = iter(
-            torch.autograd.grad(last.stage.loss(value, last.stage.moved(labels)), every, allow_unused=True)
-        )
+        with last.stage.part.settings.precision(last.stage.part.device):
+            loss = last.stage.task_loss(value, last.stage.moved(labels))
+        true = iter(torch.autograd.grad(loss, every, allow_unused=True))
         measures: dict[str, float] = {}
         for worker, activations in zip(early, taps, strict=False):
             gradients = [next(true) for _ in activations]

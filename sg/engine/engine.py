@@ -17,6 +17,7 @@ from sg.engine.feed import Feed
 from sg.engine.job import Job, Messages, StepWatcher
 from sg.engine.kernels import resolve_kernels
 from sg.engine.learner import OptimizerFactory
+from sg.engine.model_watch import ModelWatch
 from sg.engine.order import Order
 from sg.engine.part import Settings, gathered
 from sg.engine.schedule import Plan, Schedule, Turn
@@ -38,7 +39,7 @@ if TYPE_CHECKING:
 class Engine:
     """Cuts `model` after the named modules, or takes a list of stages, and trains it in place.
 
-    `example` is one batch, (inputs, labels). `loss(output, labels)` returns the batch mean. `optimizer` is
+    `example` is one batch, (inputs, labels). `loss(output, labels)` returns a mean or a sum. `optimizer` is
     called once for each stage and predictor, and `lr_schedule(step)` multiplies its rate. `delay` is how many
     batches late a predictor learns. The result depends on the arguments and the seed, never on the executor.
     """
@@ -70,6 +71,8 @@ class Engine:
             raise UsageError(f"The delay must be a whole number from 0 to {MAX_DELAY}, not {delay}.")
         if precision not in ("fp32", "bf16"):
             raise unknown("precision", precision, ("fp32", "bf16"))
+        if not isinstance(example, tuple | list) or len(example) != 2:
+            raise UsageError("The example must be one batch, a pair (inputs, labels).")
         if not isinstance(model, nn.Module) or isinstance(model, nn.ModuleList):
             model = Chain(*model)
             after = [str(index) for index in range(len(model) - 1)] if after is None else after
@@ -107,6 +110,7 @@ class Engine:
         self.timeline = Timeline([stage.name for stage in self.stages]) if trace else None
         self._mailbox: Messages = {}
         self._failed = False
+        self._watch = ModelWatch(model, pieces)
         steady = self.method.plan(Turn(len(self.stages), delay, batch=2**40, seed=seed))
         costs = stage_costs(model, self.workers, inputs)
         self.executor = choose_executor(executor, self.device, steady, costs, self.order.free)
@@ -129,8 +133,7 @@ class Engine:
         `on_step(step, metrics)` as each step ends on all of them. It must not use the engine.
         """
         self._require_whole()
-        if not self.model.training:
-            self.model.train()
+        self._watch.ready_to_train()
         schedule = Schedule(self._plan, self.step, (batch for _, _, batch in self._mailbox))
         end = math.inf if steps is None else self.step + steps
         feed = Feed(iter(batches), schedule, self.stages, end, stop, self.order.admit)

@@ -37,9 +37,11 @@ class Feed:
             return None
         tasks = self.tasks_alone(able)
         readers = {task.op.stage for task in tasks if task.batch == step and BATCH in task.op.reads}
-        return Tick(
-            {(BATCH, stage, step): self.stages[stage].moved(tuple(batch)) for stage in readers}, tasks
-        )
+        # Copied, because a loader may refill its tensors while stages still need this batch.
+        copies = {
+            (BATCH, stage, step): self.stages[stage].moved(tuple(batch), copy=True) for stage in readers
+        }
+        return Tick(copies, tasks)
 
     def tasks_alone(self, able: Sequence[bool] | None = None) -> list[Task]:
         """The next tick without its batch, which another process may have read."""

@@ -16,6 +16,7 @@ from platformdirs import user_cache_path
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from sg.engine.saved import saving_is_intercepted
 from sg.errors import UsageError, unknown
 
 KERNELS = ("auto", "default", "onednn")
@@ -107,6 +108,8 @@ class OneDNNProducts(TorchFunctionMode):
                 plain
                 and inputs.numel() * len(weight) >= _SMALLEST_PRODUCT
                 and not torch.compiler.is_compiling()
+                # A checkpoint recomputes with the plain product, which saves the weight transposed.
+                and not saving_is_intercepted()
             ):
                 return _OneDNNLinear.apply(inputs, weight, bias)
         return function(*args, **(kwargs or {}))

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from sg.engine.adam import Update, direct_update
+from sg.errors import UsageError
 
 OptimizerFactory = Callable[[list[nn.Parameter]], Optimizer]
 
@@ -19,8 +20,15 @@ class Learner:
 
     def __init__(self, module: nn.Module, factory: OptimizerFactory, rate_factor: float = 1.0) -> None:
         self.parameters = [parameter for parameter in module.parameters() if parameter.requires_grad]
-        self.optimizer = _fastest(factory, self.parameters)(self.parameters) if self.parameters else None
+        self.optimizer = (
+            _fastest(factory, module, self.parameters)(self.parameters) if self.parameters else None
+        )
         self._groups = self.optimizer.param_groups if self.optimizer else []
+        if {each for group in self._groups for each in group["params"]} - set(self.parameters):
+            raise UsageError(
+                "`optimizer` is called for each stage and predictor, and must hold only the parameters that "
+                "it is given, as in `lambda parameters: torch.optim.Adam(parameters)`."
+            )
         self._base_rates = [float(group["lr"]) * rate_factor for group in self._groups]
         self._factor: float | None = None
         self._direct: Update | None = None
@@ -99,7 +107,9 @@ def _on_gpu(parameter: Tensor) -> bool:
     return parameter.is_cuda
 
 
-def _fastest(factory: OptimizerFactory, parameters: Sequence[nn.Parameter]) -> OptimizerFactory:
+def _fastest(
+    factory: OptimizerFactory, module: nn.Module, parameters: Sequence[nn.Parameter]
+) -> OptimizerFactory:
     """The fused form of a PyTorch optimiser class, unless the user has chosen a form."""
     kind = factory.func if isinstance(factory, partial) else factory
     chosen = factory.keywords if isinstance(factory, partial) else {}
@@ -108,6 +118,8 @@ def _fastest(factory: OptimizerFactory, parameters: Sequence[nn.Parameter]) -> O
         return factory
     if kind is torch.optim.Adagrad and _on_gpu(parameters[0]):
         return factory  # not every supported PyTorch has its fused kernel for CUDA
+    if any(isinstance(each, nn.Embedding | nn.EmbeddingBag) and each.sparse for each in module.modules()):
+        return factory
     if not all(parameter.is_floating_point() and parameter.is_contiguous() for parameter in parameters):
         return factory
     return partial(factory, fused=True)  # type: ignore[call-arg]

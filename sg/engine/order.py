@@ -6,7 +6,7 @@ from sg.errors import UsageError
 
 
 class Order:
-    """`taken` has one word for each step, with a 1 for each stage that worked and a 0 for each that was busy."""
+    """`taken` has a word for each step, with a 1 for each stage that worked and a 0 for each busy one."""
 
     def __init__(self, stages: int, free_running: bool | Sequence[str]) -> None:
         self.stages = stages

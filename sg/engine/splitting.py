@@ -1,15 +1,16 @@
 """Splits a model into one module for each stage. The pieces share the model's parameters."""
 
+import random
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from sg.engine.tracing import export_pieces, symbolic_pieces
 from sg.errors import UsageError
-from sg.injection.probe import fresh_copy, untouched
-from sg.trees import call_with, tensors_in
+from sg.injection.probe import fresh_copy, untouched, watching, whole_graph
+from sg.trees import call_with, map_tensors, tensors_in
 
 
 class Chain(nn.Sequential):
@@ -29,14 +30,15 @@ def split(model: nn.Module, cuts: Sequence[str], example: Any) -> list[nn.Module
         return [model]
     if pieces := _sequential_pieces(model, cuts):
         return pieces
-    expected = _outcome(model, [model], example)
+    # As in the engine, an in-place operation after a cut does not reach the stage before it.
+    with watching({cut: model.get_submodule(cut) for cut in cuts}, lambda _, output: _cloned(output)):
+        expected = _outcome(model, [model], example)
     reasons = []
     for name, trace in (("torch.fx", symbolic_pieces), ("torch.export", export_pieces)):
         try:
             with untouched(model, training=True):
                 pieces = trace(model, cuts, example)
-            # A tracer can silently take another branch than real tensors do.
-            torch.testing.assert_close(_outcome(model, pieces, example), expected, rtol=1e-4, atol=1e-5)
+            _require_same(_outcome(model, pieces, example), expected)
         except Exception as error:
             reasons.append(f"{name}: {str(error).strip().partition(chr(10))[0][:200]}")
         else:
@@ -47,10 +49,50 @@ def split(model: nn.Module, cuts: Sequence[str], example: Any) -> list[nn.Module
     )
 
 
-def _outcome(model: nn.Module, pieces: Sequence[nn.Module], example: Any) -> list[Tensor]:
-    with untouched(model, training=True):
-        output = call_with(Chain(*pieces), fresh_copy(example))
-        return [tensor.detach().clone() for tensor in (*tensors_in(output), *model.buffers())]
+def _cloned(value: Any) -> Any:
+    return map_tensors(Tensor.clone, value)
+
+
+class _Outcome(NamedTuple):
+    values: list[Tensor]
+    gradients: list[Tensor | None]
+    next_draws: tuple[float, float]
+
+
+def _outcome(model: nn.Module, pieces: Sequence[nn.Module], example: Any) -> _Outcome:
+    """One forward and backward pass, from the same random state each time."""
+    python_state = random.getstate()
+    with untouched(model, training=True), whole_graph(), torch.enable_grad():
+        try:
+            output = call_with(pieces[0], fresh_copy(example))
+            for piece in pieces[1:]:
+                # A stage that overwrites its input gets copies, which no longer alias each other.
+                output = piece(_cloned(output))
+            next_draws = torch.rand(()).item(), random.random()
+        finally:
+            random.setstate(python_state)
+        values = [tensor.detach().clone() for tensor in (*tensors_in(output), *model.buffers())]
+        roots = [tensor for tensor in tensors_in(output) if tensor.requires_grad]
+        weights = [each for each in model.parameters() if each.requires_grad]
+        seeds = [torch.randn(root.shape).to(root) for root in roots]
+        found = torch.autograd.grad(roots, weights, seeds, allow_unused=True) if roots and weights else ()
+    return _Outcome(values, [None if each is None else each.to_dense() for each in found], next_draws)
+
+
+def _require_same(traced: _Outcome, real: _Outcome) -> None:
+    """Tracers silently take other branches, fix random numbers, and drop no_grad and custom backwards."""
+    if traced.next_draws != real.next_draws:
+        raise UsageError("a random number would become a constant")
+    torch.testing.assert_close(traced.values, real.values, rtol=1e-4, atol=1e-5)
+    sizes = [
+        each.abs().max().item() * max(1e-4, torch.finfo(each.dtype).eps)
+        for each in real.gradients
+        if each is not None and each.numel()
+    ]
+    try:
+        torch.testing.assert_close(traced.gradients, real.gradients, rtol=0, atol=max(sizes, default=0))
+    except (AssertionError, TypeError):
+        raise UsageError("the graph's gradients differ from the model's") from None
 
 
 def _sequential_pieces(model: nn.Module, cuts: Sequence[str]) -> list[nn.Module]:

@@ -4,12 +4,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor, nn
 
 from sg.engine.part import Part
+from sg.engine.summed_loss import SummedLoss
 from sg.errors import UsageError
-from sg.losses import Loss
+from sg.losses import Loss, default_loss
 from sg.predictors import Site
 from sg.trees import TensorSlots, call_with, map_tensors, tensors_in
 
@@ -38,8 +38,11 @@ class Stage:
     sites: Sequence[Site] = ()
     overwrites_input: bool = False
     outputs_weights: bool = False
-    """Whether an output is a view of a weight or buffer, which the next step would change under its reader."""
+    """Whether an output is a view of a weight or buffer, which the next step would change under a reader."""
     loss_scale: float = 1.0
+    """The loss over its batch mean, for the example."""
+    summed: SummedLoss | None = None
+    is_double: bool = False
     helpers: dict[str, Part] = field(default_factory=dict)
 
     @property
@@ -56,7 +59,7 @@ class Stage:
 
     def add(self, name: str, module: nn.Module, rate_factor: float = 1.0) -> Part:
         """Give the stage a module to train beside the model. It is scheduled and saved with the stage."""
-        if any(parameter.dtype == torch.float64 for parameter in self.part.module.parameters()):
+        if self.is_double:
             module.double()
         self.helpers[name] = Part(
             f"{self.index}/{name}", module, self.part.device, self.part.settings, rate_factor
@@ -82,6 +85,14 @@ class Stage:
             output = map_tensors(Tensor.clone, output)
         return Tape(inputs, self._exits(output) if loss is None else [loss], output, labels)
 
+    def scale(self, labels: Any) -> Tensor | float:
+        """The loss over its batch mean, for a batch with these labels."""
+        return self.loss_scale if self.summed is None else self.summed.scale(labels)
+
+    def task_loss(self, output: Any, labels: Any) -> Tensor:
+        """A user's loss gets labels of its own to overwrite, since other stages read them too."""
+        return self.loss(output, labels if self.loss is default_loss else map_tensors(Tensor.clone, labels))
+
     def moved(self, value: Any, copy: bool = False) -> Any:
         device = self.part.device
         return map_tensors(
@@ -93,7 +104,7 @@ class Stage:
 
     def _run(self, value: Any, labels: Any) -> tuple[Any, Tensor | None]:
         output = self.run_module(value)
-        return output, self.loss(output, labels) if self.is_last else None
+        return output, self.task_loss(output, labels) if self.is_last else None
 
     def _exits(self, output: Any) -> list[Tensor]:
         tensors = tensors_in(output)

@@ -29,7 +29,7 @@ class Timeline:
         self.spans.append(Span(task, start, end))
 
     def statistics(self) -> dict[str, dict[str, float]]:
-        """For each stage: the share of the time when any stage worked that it did, and how stale its lessons were.
+        """For each stage: its share of the time when any stage worked, and how stale its lessons were.
 
         Staleness is the number of newer batches that the stage had begun when it learned from an older one.
         """

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, fx, nn
 
 from sg.errors import UsageError
+from sg.injection.probe import fresh_copy
 from sg.trees import TensorSlots, call_with, detached, map_tensors, tensors_in
 
 
@@ -24,6 +25,8 @@ def symbolic_pieces(model: nn.Module, cuts: Sequence[str], example: Any) -> list
     root = _Traceable(model, example, flatten=False)
     graph = Tracer().trace(root, concrete_args={"tensors": (fx.PH,) * len(tensors_in(example))})
     first, *rest = _partition(root, graph, paths)
+    if any(each.grad_fn is not None for piece in (first, *rest) for each in piece.buffers()):
+        raise UsageError("a value computed from the weights would become a constant")
     return [_Entry(first, example), *rest]
 
 
@@ -38,7 +41,7 @@ def export_pieces(model: nn.Module, cuts: Sequence[str], example: Any) -> list[n
         if node.target is torch.ops.aten._assert_tensor_metadata.default:
             exported.graph.erase_node(node)
     first, *middle, last = _partition(exported, exported.graph, [f"model.{cut}" for cut in cuts])
-    return [_Entry(first, example), *middle, _Exit(last, detached(call_with(model, example)))]
+    return [_Entry(first, example), *middle, _Exit(last, detached(call_with(model, fresh_copy(example))))]
 
 
 def _all_slots(value: Any) -> TensorSlots:
@@ -58,7 +61,7 @@ class _Traceable(nn.Module):
 
 
 class _Entry(nn.Module):
-    """Takes the model's own arguments. The graph holds the example's other values, so those may not change."""
+    """Takes the model's own arguments. The graph holds the example's other values, so those are fixed."""
 
     def __init__(self, piece: nn.Module, example: Any) -> None:
         super().__init__()

@@ -61,10 +61,10 @@ class _Feedback(nn.Module):
 
 
 class _DFAWorker(Worker):
-    sends_gradient = False
-
     def __init__(self, stage: Stage) -> None:
         super().__init__(stage)
+        # With no weights to train, only its input gives the last stage a graph in which to find the error.
+        self.sends_gradient = stage.is_last and not stage.part.learner.parameters
         with seeded(stage.part.settings.seed, "feedback", stage.cut):
             self.feedback = nn.ModuleList(_Feedback(site) for site in stage.sites)
         stage.add("feedback", self.feedback)
@@ -72,8 +72,6 @@ class _DFAWorker(Worker):
     def broadcast(self, number: int, **message: Any) -> Result:
         result = self.forward(number, **message)
         tape, part = result["tape"], self.stage.part
-        if not part.learner.parameters:
-            raise UsageError("method=dfa needs a last stage with weights to train.")
         update, (error,) = part.gradients(number, tape.outputs, inputs=[main_output(tape.value)])
         part.learner.apply(update)
         return {**result, "error": error}

@@ -115,7 +115,7 @@ class DNIWorker(ReplayingWorker):
 
     def guess(self, number: int, activations: Sequence[Tensor], labels: Any, stash: bool = False) -> Guess:
         prediction = self.part.call(number, self.predictor, activations, labels, stash=stash)
-        weight = self.stage.loss_scale / self.predictor.terms(activations)
+        weight = self.stage.scale(labels) / self.predictor.terms(activations)
         return Guess(prediction, weight / labelled_share(labels) if self.stage.sites[0].per_token else weight)
 
     def backward(self, number: int, tape: Tape, gradient: Gradients | None = None) -> Result:

@@ -43,7 +43,7 @@ class Local(Method):
     def workers(self, stages: Sequence[Stage], example: tuple[Any, Any]) -> list[Worker]:
         workers = [_LocalWorker(stage, self) for stage in stages]
         if self.share_readout and len(stages) > 1:
-            workers[-1].readout = stages[0].sites[0].readout
+            workers[-1].readout = _readout(stages)
         return list(workers)
 
     def plan(self, turn: Turn) -> Plan:
@@ -56,6 +56,15 @@ class Local(Method):
                 Op(stage, "adopt", ("readout",), lag=turn.delay * (len(early) - stage)) for stage in early
             ]
         return tuple(ops)
+
+
+def _readout(stages: Sequence[Stage]) -> Tensor:
+    """The parameter itself, which stays current when it is moved or given new data."""
+    found = stages[0].sites[0].readout
+    for parameter in stages[-1].part.module.parameters():
+        if found is not None and parameter.is_set_to(found):
+            return parameter
+    raise UsageError("share_readout needs the model's output layer in the last stage.")
 
 
 class _SharedHead(Critic):
@@ -98,7 +107,7 @@ class _LocalWorker(ReplayingWorker):
 
     def publish(self, number: int) -> Result:
         assert self.readout is not None
-        return {"readout": self.readout.clone()}
+        return {"readout": self.readout.detach().clone()}
 
     def adopt(self, number: int, readout: Tensor) -> Result:
         for head in self.heads:
@@ -110,7 +119,8 @@ class _LocalWorker(ReplayingWorker):
         leaves = [activation.detach().requires_grad_() for activation in activations]
         with torch.enable_grad():
             loss = self.part.call(number, self._loss, leaves, labels)
-            return loss.detach(), *self.part.gradients(number, [loss * self.stage.loss_scale], inputs=leaves)
+            scaled = loss * self.stage.scale(labels)
+            return loss.detach(), *self.part.gradients(number, [scaled], inputs=leaves)
 
     def _loss(self, activations: Sequence[Tensor], labels: Any) -> Tensor:
         losses = [

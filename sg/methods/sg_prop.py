@@ -29,7 +29,7 @@ class _PropagatingWorker(DNIWorker):
     def propagate(self, number: int, alpha: float, tape: Tape, gradient: Gradients) -> Result:
         leaves = [output.detach().requires_grad_() for output in tape.outputs]
         guess = self.guess(number, leaves, tape.labels)
-        error = self.error(guess, gradient) * self.stage.loss_scale
+        error = self.error(guess, gradient) * self.stage.scale(tape.labels)
         _, slopes = self.part.gradients(number, [error], inputs=leaves)
         pairs = zip(guess.synthetic, slopes, strict=True)
         signal = [ours if slope is None else ours + alpha * slope for ours, slope in pairs]

@@ -21,7 +21,7 @@ MAX_WORKERS = 256
 
 
 class Threads(Executor):
-    """A pool of `workers` threads, by default one for each core or stage, that share PyTorch's thread count."""
+    """`workers` threads, by default one for each core or stage, that share PyTorch's thread count."""
 
     name = "threads"
 
