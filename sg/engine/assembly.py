@@ -46,7 +46,10 @@ def assemble(
             # Each copy has a node of its own, which shows whether any gradient comes back to it.
             value = map_tensors(Tensor.clone, value)
             versions = [(tensor, tensor._version, tensor.grad_fn) for tensor in tensors_in(value)]
-            output = stage.run_module(value)
+            try:
+                output = stage.run_module(value)
+            except ValueError as error:  # as BatchNorm raises for a batch of one
+                raise UsageError(f"In training mode, {stage.name} refused the example. {error}") from error
             stage.overwrites_input = any(tensor._version != version for tensor, version, _ in versions)
             addresses = {tensor.untyped_storage().data_ptr() for tensor in tensors_in(output)}
             stage.outputs_weights = bool(addresses & stage.part.storages)
@@ -58,7 +61,7 @@ def assemble(
         total = stages[-1].task_loss(value, labels)
         if not isinstance(total, Tensor) or total.ndim or total.grad_fn is None:
             raise UsageError(
-                "The loss must be one number, the batch mean, and depend on the model's weights."
+                "The loss must be one number, a mean or a sum, and depend on the model's weights."
             )
         _refuse_reaching(stages[-1], [total], crossing[-1][1], learning)
         used = set(ancestors(total.grad_fn))

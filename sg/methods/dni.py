@@ -27,8 +27,8 @@ class Predicting(Method):
     predictor_lr_factor: float = 1.0
 
     def __post_init__(self) -> None:
-        if self.predictor_lr_factor < 0:
-            raise UsageError("predictor_lr_factor cannot be negative.")
+        if not self.predictor_lr_factor >= 0:
+            raise UsageError(f"predictor_lr_factor must be 0 or more, not {self.predictor_lr_factor}.")
 
     def workers(self, stages: Sequence[Stage], example: tuple[Any, Any]) -> list[Worker]:
         cuts = [str(stage.cut) for stage in stages[:-1]]

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from sg.engine.schedule import Plan, Turn
 from sg.engine.stage import Stage, Tape
+from sg.errors import UsageError
 from sg.methods.base import Gradients, Result, Worker, locked_plan, merged
 from sg.methods.dni import DNIWorker, Predicting
 
@@ -17,6 +18,11 @@ class SGProp(Predicting):
     """
 
     alpha: float = 0.01
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not self.alpha >= 0:
+            raise UsageError(f"alpha must be 0 or more, not {self.alpha}.")
 
     def make_worker(self, stage: Stage, cuts: Sequence[str]) -> Worker:
         return _PropagatingWorker(stage, self, cuts)

@@ -270,3 +270,15 @@ def test_dfa_trains_the_layers_below_a_frozen_head():
     ours.run(DATA, 1)
     whole.run(DATA, 1)
     assert_same_weights(ours.model[:3], whole.model[:3])
+
+
+def test_a_batch_of_one_under_batch_norm_names_the_stage():
+    with pytest.raises(sg.UsageError, match=r"stage 0 .* more than 1 value"):
+        engine_for(network(), batches(1, size=1))
+
+
+@pytest.mark.parametrize("setting", ["alpha", "predictor_lr_factor"])
+@pytest.mark.parametrize("value", [-1.0, float("nan")])
+def test_a_negative_or_undefined_weight_is_refused(setting, value):
+    with pytest.raises(sg.UsageError, match=setting):
+        methods.SGProp(**{setting: value})
