@@ -31,10 +31,10 @@ def default_loss(output: Any, labels: Tensor) -> Tensor:
     if labels.is_floating_point():
         if prediction.squeeze().shape == labels.squeeze().shape:
             return F.mse_loss(prediction, labels.reshape_as(prediction))
-    elif prediction.shape[:-1] == labels.shape:
+    elif labels.shape in (prediction.shape[:-1], (*prediction.shape[:-1], 1)) and prediction.shape[-1] > 1:
         if prediction.ndim > 2:
-            prediction, labels = rearrange(prediction, "... classes -> (...) classes"), labels.flatten()
-        return F.cross_entropy(prediction, labels.long())
+            prediction = rearrange(prediction, "... classes -> (...) classes")
+        return F.cross_entropy(prediction, labels.flatten().long())
     raise UsageError(
         f"The default loss cannot compare an output of shape {tuple(prediction.shape)} with "
         f"{labels.dtype} labels of shape {tuple(labels.shape)}. Pass a loss of your own."

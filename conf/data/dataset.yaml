@@ -7,4 +7,4 @@ val_size: null  # a tenth of the training samples, at most 5,000; unused if the 
 name: null
 collate_fn: null
 num_workers: 0
-timeout: 300  # seconds to wait for a worker's batch
+timeout: 300.0  # seconds to wait for a worker's batch

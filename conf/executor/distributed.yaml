@@ -1,2 +1,2 @@
 _target_: sg.engine.executors.Distributed
-timeout: 60  # seconds of silence from a rank that end the job
+timeout: 60.0  # seconds of silence from a rank that end the job

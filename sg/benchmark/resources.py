@@ -52,7 +52,7 @@ class _Counting(TorchDispatchMode):
 
 
 def peak_bytes(trainer: Trainer, device: torch.device, steps: int = 3) -> int:
-    """The most that a few steps hold at once beyond what was there before: activations, gradients, messages."""
+    """The most that a few steps add at once to what was there: activations, gradients and messages."""
     if device.type == "cuda":
         torch.cuda.reset_peak_memory_stats(device)
         before = torch.cuda.memory_allocated(device)

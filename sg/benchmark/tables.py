@@ -19,9 +19,8 @@ def table(entry: dict[str, Any]) -> str:
         label = f"{name} ({executor})" if executor and executor not in name else name
         memory = "" if result["peak_bytes"] is None else f"{result['peak_bytes'] / 1e6:.1f}"
         speed = results[base]["median_ms"] / result["median_ms"]
-        lines.append(
-            f"| {label} | {result['median_ms']:.2f} | {result['interquartile_ms']:.2f} | {speed:.2f} | {memory} |"
-        )
+        times = f"{result['median_ms']:.2f} | {result['interquartile_ms']:.2f}"
+        lines.append(f"| {label} | {times} | {speed:.2f} | {memory} |")
     if limit := entry.get("limit_ms"):
         lines.append(
             f"| arithmetic limit, fp32 | {limit:.2f} | | {results[base]['median_ms'] / limit:.2f} | |"

@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 from torch.optim import Adam, AdamW, Optimizer
 
-Update = Callable[[Sequence[Any]], None]
+Update = Callable[[Sequence[Tensor | None]], None]
 
 
 def direct_update(optimizer: Optimizer, parameters: Sequence[Tensor]) -> Update | None:
-    """What `optimizer.step()` would do with a gradient for every parameter, if it is plain Adam under way."""
+    """What `optimizer.step()` would do, if it is plain Adam and every parameter has had a step."""
     group = optimizer.param_groups[0]
     hooked = optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks
     if type(optimizer) not in (Adam, AdamW) or hooked or not group["fused"] or group["amsgrad"]:
@@ -21,30 +21,24 @@ def direct_update(optimizer: Optimizer, parameters: Sequence[Tensor]) -> Update 
         return None
     if len({each.dtype for each in parameters}) > 1 or isinstance(group["lr"], Tensor):
         return None
+    states = [optimizer.state[each] for each in parameters]
     # The parameters themselves: a detached one would be left behind by `parameter.data = ...`.
-    weights = list(parameters)
-    steps, first, second = (
-        [optimizer.state[each][key] for each in parameters] for key in ("step", "exp_avg", "exp_avg_sq")
-    )
-    kernel = torch._fused_adamw_ if group["decoupled_weight_decay"] else torch._fused_adam_
-    beta1, beta2 = group["betas"]
+    rows = [
+        (each, state["exp_avg"], state["exp_avg_sq"], state["step"], torch.ones_like(state["step"]))
+        for each, state in zip(parameters, states, strict=True)
+    ]
+    kernel: Any = torch._fused_adamw_ if group["decoupled_weight_decay"] else torch._fused_adam_
     settings = {key: group[key] for key in ("weight_decay", "eps", "amsgrad", "maximize")}
-    ones = [torch.ones_like(step) for step in steps]
+    settings["beta1"], settings["beta2"] = group["betas"]
 
     @torch.no_grad()
-    def update(gradients: Sequence[Any]) -> None:
-        torch._foreach_add_(steps, ones)
-        kernel(
-            weights,
-            list(gradients),
-            first,
-            second,
-            [],
-            steps,
-            lr=group["lr"],
-            beta1=beta1,
-            beta2=beta2,
-            **settings,
-        )
+    def update(gradients: Sequence[Tensor | None]) -> None:
+        given = [
+            (gradient, *row) for gradient, row in zip(gradients, rows, strict=True) if gradient is not None
+        ]
+        if given:
+            slopes, weights, first, second, steps, ones = zip(*given, strict=True)
+            torch._foreach_add_(steps, ones)
+            kernel(weights, slopes, first, second, [], steps, lr=group["lr"], **settings)
 
     return update

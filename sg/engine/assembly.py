@@ -81,8 +81,8 @@ def assemble(
         before.exits = after.entries = [position for position, node in enumerate(nodes) if node in used]
         carrying = [tensors[position] for position in before.exits]
         before.sites = describe_sites(str(before.cut), carrying, result, num_classes, regression)
-        before.loss_scale, before.summed = scale, summed
     for stage in stages:
+        stage.loss_scale, stage.summed = scale, summed
         weights = list(stage.part.module.parameters()) or model.parameters()
         stage.is_double = any(each.dtype == torch.float64 for each in weights)
     return stages

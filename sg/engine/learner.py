@@ -56,8 +56,7 @@ class Learner:
         if self.optimizer is None:
             return
         gradients = [_laid_out_like(*pair) for pair in zip(self.parameters, gradients, strict=True)]
-        complete = all(gradient is not None for gradient in gradients)
-        if complete and self._direct is not None:
+        if self._direct is not None:
             self._direct(gradients)
             return
         for parameter, gradient in zip(self.parameters, gradients, strict=True):
@@ -65,16 +64,19 @@ class Learner:
         self.optimizer.step()
         for parameter in self.parameters:
             parameter.grad = None
-        if complete:
-            self._direct = direct_update(self.optimizer, self.parameters)
+        self._direct = direct_update(self.optimizer, self.parameters)
 
-    def state_dict(self) -> dict[int, Any]:
-        """The moments alone: the settings come from the factory, and may differ by device."""
-        return self.optimizer.state_dict()["state"] if self.optimizer else {}
+    def state_dict(self) -> dict[str, Any]:
+        if self.optimizer is None:
+            return {}
+        state = self.optimizer.state_dict()
+        # PyTorch's groups hold only settings, which may differ by device. Other libraries keep state there.
+        return {"state": state["state"]} if _is_pytorchs(self.optimizer) else state
 
-    def load_state_dict(self, state: dict[int, Any]) -> None:
+    def load_state_dict(self, state: dict[str, Any]) -> None:
         if self.optimizer is not None:
-            self.optimizer.load_state_dict({**self.optimizer.state_dict(), "state": state})
+            self.optimizer.load_state_dict({**self.optimizer.state_dict(), **state})
+            self._factor = None
             self._groups, self._direct = self.optimizer.param_groups, None
 
 
@@ -85,11 +87,15 @@ def _laid_out_like(parameter: Tensor, gradient: Tensor | None) -> Tensor | None:
     return torch.empty_like(parameter).copy_(gradient)
 
 
+def _is_pytorchs(optimizer: Optimizer) -> bool:
+    return type(optimizer).__module__.startswith("torch.optim.")
+
+
 def _make_capturable(optimizer: Optimizer) -> bool:
     """Keep the rate and the step count on the GPU: for every executor, since it affects rounding."""
     groups = optimizer.param_groups
     # Another library's optimiser may not take a tensor as its rate.
-    known = type(optimizer).__module__.startswith("torch.optim.")
+    known = _is_pytorchs(optimizer)
     fused_sgd = isinstance(optimizer, torch.optim.SGD) and all(group["fused"] for group in groups)
     on_gpu = all(group["params"] and _on_gpu(group["params"][0]) for group in groups)
     if not (known and on_gpu and (fused_sgd or "capturable" in optimizer.defaults)):

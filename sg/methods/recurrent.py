@@ -53,10 +53,18 @@ class RecurrentDNI(Method):
     def workers(self, stages: Sequence[Stage], example: tuple[Any, Any]) -> list[Worker]:
         if len(stages) > 1:
             raise UsageError("The recurrent method cuts time, not layers. Set injection.after=[] (after=[]).")
+        require_mean_loss(stages[0])
         return [RecurrentWorker(stages[0], self, example)]
 
     def plan(self, turn: Turn) -> Plan:
         return (forward_op(turn, 0, "train"),)
+
+
+def require_mean_loss(stage: Stage) -> None:
+    if stage.summed is not None:
+        raise UsageError(
+            "This method weighs each window by its share of the labels, so the loss must be a mean."
+        )
 
 
 class RecurrentWorker(Worker):

@@ -12,6 +12,7 @@ from sg.engine.schedule import Op, Plan, Turn
 from sg.engine.stage import Stage
 from sg.errors import UsageError, unknown
 from sg.methods.base import Gradients, Method, Result, Worker, forward_op, locked_plan
+from sg.methods.recurrent import require_mean_loss
 from sg.predictors import PredictorSpec, Site
 from sg.predictors.choice import factory_for
 from sg.predictors.cut_predictor import CutPredictor
@@ -43,6 +44,7 @@ class TwoNetworks(Method):
         if len(stages) != 2 or not hasattr(stages[0].part.module, "tick"):
             raise UsageError("This method needs a model like model=two_rates, cut after its fast network.")
         fast, slow = stages
+        require_mean_loss(fast)
         return [Worker(fast) if self.arm == "locked" else FastWorker(fast, self, example), Worker(slow)]
 
     def plan(self, turn: Turn) -> Plan:

@@ -17,7 +17,7 @@ PredictorSpec = str | Factory | Mapping[str, str | Factory]
 
 
 def auto(site: Site) -> nn.Module:
-    """A critic where there are labels and its head would be small; otherwise a regressor that fits the shape."""
+    """A critic where there are labels and its head would be small; else a regressor for the shape."""
     if site.labelled and (site.num_classes or 0) <= LARGE_VOCABULARY:
         return Critic(site)
     return Conv(site) if site.is_map else MLP(site)

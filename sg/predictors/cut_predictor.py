@@ -14,7 +14,7 @@ from sg.randomness import seeded
 
 
 class Prediction(NamedTuple):
-    """For each tensor at the cut: the gradient of each sample's own loss, and a critic's value of that loss."""
+    """For each tensor at the cut: the gradient of each sample's own loss, and a critic's value for it."""
 
     gradients: list[Tensor]
     losses: list[Tensor | None]

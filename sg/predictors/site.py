@@ -43,7 +43,7 @@ class Site:
         return math.prod(self.shape[2 if self.per_token else 1 :])
 
     def aligned(self, labels: Any, activation: Tensor) -> Tensor:
-        """`labels` with one entry (a class, or a row of numbers) for each sample or token of `activation`."""
+        """`labels` with one class, or one row of numbers, for each sample or token of `activation`."""
         if not isinstance(labels, Tensor):
             raise UsageError(
                 f"The predictor at cut '{self.cut}' needs the labels as a tensor: run the forward pass inside "

@@ -173,3 +173,9 @@ def test_diagnostics_are_true_and_change_nothing():
     assert measures["cut/1/sign_agreement"] == pytest.approx(
         (local.sign() == true.sign()).double().mean().item()
     )
+
+
+def test_a_column_of_labels_trains_like_a_row():
+    data = batches(3)
+    column = [(x, y[:, None].int()) for x, y in data]
+    assert engine_for(network(), column).run(column) == engine_for(network(), data).run(data)

@@ -74,3 +74,19 @@ def test_the_direct_adam_update_is_the_optimisers_own(kind):
         optimizer.step()
     assert learner._direct is not None
     assert_same_weights(ours, theirs, exact=True)
+
+
+class Slowing(torch.optim.SGD):
+    """Keeps state in its groups, as several libraries' optimisers do."""
+
+    def step(self):
+        for group in self.param_groups:
+            group["momentum"] *= 0.5
+        super().step()
+
+
+def test_state_in_an_optimisers_groups_is_resumed():
+    first, second = (Learner(nn.Linear(1, 1, bias=False), partial(Slowing, momentum=0.8)) for _ in range(2))
+    first.apply([torch.ones(1, 1)])
+    second.load_state_dict(first.state_dict())
+    assert second.optimizer.param_groups[0]["momentum"] == 0.4

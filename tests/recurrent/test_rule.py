@@ -12,6 +12,7 @@ from torch.testing import assert_close
 
 from sg import Engine, UsageError
 from sg.methods import RecurrentDNI
+from sg.models import RNN
 from sg.recurrent import Recurrent
 
 SGD = partial(torch.optim.SGD, lr=0.2)
@@ -138,3 +139,22 @@ def test_each_window_has_a_dropout_mask_of_its_own():
 def test_bad_settings_are_refused(make_model, batches, settings, message):
     with pytest.raises(UsageError, match=message):
         engine_for(make_model("gru"), batches[0], **settings)
+
+
+def test_the_engine_follows_a_factor_on_the_loss_and_refuses_a_sum():
+    def trained(factor, reduction="mean"):
+        torch.manual_seed(0)
+        model, batch = RNN((6, 3), 2, width=4).double(), (torch.randn(5, 6, 3).double(), torch.arange(5) % 2)
+        Engine(
+            model,
+            [],
+            example=batch,
+            method=RecurrentDNI(window=2),
+            loss=lambda output, y: factor * F.cross_entropy(output, y, reduction=reduction),
+            optimizer=lambda parameters: torch.optim.SGD(parameters, lr=0.1 / factor),
+        ).run([batch] * 3)
+        return model.state_dict()
+
+    torch.testing.assert_close(trained(100), trained(1))
+    with pytest.raises(UsageError, match="must be a mean"):
+        trained(1, "sum")

@@ -202,3 +202,9 @@ def test_rate_schedules():
     assert factors("step", 0, [0, 59, 60, 79, 80, 500]) == pytest.approx([1, 1, 0.1, 0.1, 0.01, 0.01])
     assert factors("constant", 4, [0, 1, 3, 99]) == [0.25, 0.5, 1, 1]
     assert factors("cosine", 20, [9, 20, 60, 100, 500]) == pytest.approx([0.5, 1, 0.55, 0.1, 0.1])
+
+
+@pytest.mark.parametrize("override", ["model.width=1.5", "method.buffer=2.5"])
+def test_a_fraction_for_a_whole_number_is_refused(override):
+    with pytest.raises(UsageError, match="must be a whole number"):
+        compose([override])

@@ -26,8 +26,10 @@ class Threads(Executor):
     name = "threads"
 
     def __init__(self, workers: int | None = None) -> None:
-        if workers is not None and not 1 <= workers <= MAX_WORKERS:
-            raise UsageError(f"executor.workers must be from 1 to {MAX_WORKERS}, not {workers}.")
+        if workers is not None and workers not in range(1, MAX_WORKERS + 1):
+            raise UsageError(
+                f"executor.workers must be a whole number from 1 to {MAX_WORKERS}, not {workers}."
+            )
         self._chosen = workers
         self.workers = workers or 1
 

@@ -102,7 +102,8 @@ def _check_against_file(key: str, node: Node, built_in: Node) -> None:
             if not valid:
                 raise UsageError(f"Unknown key '{key}.{name}'. The chosen {key} has no settings.")
             raise unknown("key", f"{key}.{name}", valid)
-        if isinstance(value, str) and type(built_in[name]) in _CONVERTERS:
+        is_fraction = isinstance(value, float) and type(built_in[name]) is int
+        if is_fraction or (isinstance(value, str) and type(built_in[name]) in _CONVERTERS):
             converter, expected = _CONVERTERS[type(built_in[name])]
             try:
                 node[name] = converter(value)._value()
