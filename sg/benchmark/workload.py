@@ -38,7 +38,7 @@ class Workload:
         return self._split.training_batches(self.batch_size, seed=0, device=self.device)
 
     def engine(self, **options: Any) -> Engine:
-        options = {"after": self.case.cuts, "method": DNI(self.case.factory)} | options
+        options = {"after": self.case.cuts, "method": DNI(self.case.factory), **options}
         return Engine(self.case.build(self.device), example=self.example, **options)
 
     def decoupled(self) -> Decoupled:

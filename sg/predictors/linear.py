@@ -1,5 +1,7 @@
 """The linear predictor."""
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
@@ -21,7 +23,7 @@ class Linear(Regressor):
         self.bias = None if self.conditioned else nn.Parameter(torch.zeros(site.features))
 
     def regress(self, features: Tensor, labels: Tensor | None) -> Tensor:
-        offset = self.bias if self.label is None else self.label(labels, features.ndim)
+        offset: Any = self.bias if self.label is None else self.label(labels, features.ndim)
         if not self.normalize:
             return self.layer(features) + offset
         # Dividing after the product spares a normalised copy of the activation, which backward would keep.

@@ -46,8 +46,8 @@ class Site:
         """`labels` with one class, or one row of numbers, for each sample or token of `activation`."""
         if not isinstance(labels, Tensor):
             raise UsageError(
-                f"The predictor at cut '{self.cut}' needs the labels as a tensor: run the forward pass inside "
-                "`with net.conditioned_on(y):`, or call `net.eval()` first."
+                f"The predictor at cut '{self.cut}' needs the labels as a tensor: run the forward pass "
+                "inside `with net.conditioned_on(y):`, or call `net.eval()` first."
             )
         rows = activation.shape[: 2 if self.per_token else 1]
         labels = labels.detach().to(activation.device)
