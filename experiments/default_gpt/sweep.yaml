@@ -6,6 +6,7 @@ overrides:
   - model.width=64
   - train.batch_size=16
   - train.steps=1200
+  - optim.lr=1e-2
   - lr_schedule.warmup=100
   - train.eval_every=0
 variants:
