@@ -22,7 +22,7 @@ def main(arguments: list[str] | None = None) -> None:
     parser.add_argument("--out", type=Path, help="a folder for bench.json and bench.md")
     options = parser.parse_args(arguments)
 
-    from sg.benchmark.session import run_benchmark
+    from sg.benchmark.suite import run_benchmark
 
     try:
         passed = run_benchmark(options.cases, options.batch, options.device, options.seconds, options.out)
