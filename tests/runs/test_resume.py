@@ -18,7 +18,14 @@ from sg.runs.evaluation import Evaluator
 from sg.runs.folder import new_folder
 
 NEEDS = {
-    "recurrent": ("model=rnn", "~model.dropout", "model.layers=1", "injection.after=[]", "predictor=auto")
+    "recurrent": ("model=rnn", "~model.dropout", "model.layers=1", "injection.after=[]", "predictor=auto"),
+    "two_networks": (
+        "data=mnist_streams",
+        "model=two_rates",
+        "~model.dropout",
+        "~model.layers",
+        "injection.after=[fast]",
+    ),
 }
 
 
@@ -66,7 +73,9 @@ def test_a_signal_saves_and_another_executor_resumes(train, interrupt, tmp_path,
 
 
 @pytest.mark.parametrize("method", sorted(file.stem for file in (BUILT_IN / "method").glob("*.yaml")))
-def test_every_method_resumes_with_messages_in_flight(train, interrupt, method):
+def test_every_method_resumes_with_messages_in_flight(train, interrupt, method, request):
+    if method == "two_networks":
+        request.getfixturevalue("data_root")
     settings = (f"method={method}", "schedule.delay=4", *NEEDS.get(method, ()))
     interrupt(13, *settings)
     assert outcome(train(*settings)) == outcome(train(*settings, name="whole"))

@@ -11,8 +11,10 @@ from sg.engine import Engine
 from sg.trees import tensors_in
 
 METHODS = Path(__file__).parents[2] / "conf" / "method"
-# The recurrent method cuts time, not layers, and has a test of its own.
-METHOD_FILES = sorted(path for path in METHODS.glob("*.yaml") if path.stem != "recurrent")
+# The recurrent methods need models of their own, and so have tests of their own.
+METHOD_FILES = sorted(
+    path for path in METHODS.glob("*.yaml") if path.stem not in ("recurrent", "two_networks")
+)
 
 
 def method_from(path):

@@ -11,7 +11,8 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from sg.errors import StageError
-from sg.methods import Backprop, Frozen, RecurrentDNI, Worker
+from sg.methods import Backprop, Frozen, RecurrentDNI, TwoNetworks, Worker
+from sg.models import TwoRates
 from sg.models.rnn import RNN
 from tests.streams.cases import (
     Counts,
@@ -107,6 +108,15 @@ def test_the_recurrent_method_runs_eagerly():
     assert list(described["eager"]) == ["stage 0 (last)"]
 
 
+@pytest.mark.parametrize("arm", ["locked", "no_feedback", "dni"])
+def test_two_networks_give_the_serial_result(arm, monkeypatch):
+    # The CPU's fused LSTM depends on the grad mode, which the simulation's queued calls do not keep.
+    monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)
+    data = [(torch.randn(3, 4, 6), torch.randint(5, (3, 3))) for _ in range(7)]
+    network = partial(TwoRates, (4, 6), 5, width=4, message=2)
+    assert_serial_result(SimulatedStreams(), network, data, after=["fast"], method=TwoNetworks(arm))
+
+
 def test_an_optimiser_that_takes_its_rate_from_the_host_runs_eagerly():
     optimizer = partial(torch.optim.SGD, lr=0.1, foreach=False)
     described = assert_serial_result(SimulatedStreams(), plain, batches(6), optimizer=optimizer)
@@ -161,7 +171,7 @@ def narrowing():
     ]
 
 
-@pytest.mark.parametrize("method", [Backprop(), Frozen()], ids=str)
+@pytest.mark.parametrize("method", [Backprop(), Frozen()], ids=["backprop", "frozen"])
 def test_a_message_of_a_new_shape_sends_its_reader_back_to_eager(method):
     data = batches(9)
     data[6][0][0, 0] = 1000
