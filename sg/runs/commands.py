@@ -94,7 +94,7 @@ def describe(summary: dict[str, Any]) -> str:
         f"({summary['samples_per_second']:,.0f} samples/s)."
     ]
     for name, value in summary.items():
-        if name.startswith(("test_", "val_")):
+        if name.startswith(("test_", "val_", "solved_")):
             shown = "not finite" if value is None else f"{value:.4g}"
             lines.append(f"  {name:<24} {shown}{'%' if name in ('test_error', 'val_error') else ''}")
     lines += [f"  {name:<24} {summary[name]}" for name in ("weights_sha256", "out_dir")]
