@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, Self
 import torch
 from torch import nn
 
+from sg.cuda_numerics import repeatable_cudnn
 from sg.engine.assembly import assemble, stage_costs
 from sg.engine.diagnostics import diagnose
 from sg.engine.executors import Executor
@@ -152,7 +153,7 @@ class Engine:
             on_step=on_step,
         )
         self._failed = True
-        with torch.enable_grad():
+        with torch.enable_grad(), repeatable_cudnn(self.device, allow_tf32=self._settings.bf16):
             self.executor.run(job)
         self.step = schedule.step
         results = job.results()
@@ -170,6 +171,7 @@ class Engine:
             in_mode(self.model, training=False),
             torch.no_grad(),
             self._settings.precision(self.device),
+            repeatable_cudnn(self.device, allow_tf32=self._settings.bf16),
             gathered([stage.part for stage in self.stages]),
         ):
             yield
@@ -181,7 +183,7 @@ class Engine:
 
     def diagnose(self, inputs: Any, labels: Any) -> dict[str, float]:
         """Each cut's synthetic gradient against full backprop's on one batch. Training is not affected."""
-        with self.executor.borrowing():
+        with self.executor.borrowing(), repeatable_cudnn(self.device, allow_tf32=self._settings.bf16):
             return diagnose(self.model, self.workers, inputs, labels)
 
     def standing(self) -> dict[str, float]:

@@ -5,6 +5,7 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import reduce
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
@@ -98,7 +99,9 @@ class Job:
         """Each metric in batch order, once every task has finished."""
         reports = sorted(self.reports, key=lambda report: (report[0].batch, report[0].op.stage))
         on_device = [value for _, _, value in reports if isinstance(value, Tensor)]
-        read = iter(torch.stack([each.to(on_device[0]) for each in on_device]).tolist() if on_device else ())
+        dtype = reduce(torch.promote_types, {value.dtype for value in on_device}, torch.float32)
+        scalars = [value.to(on_device[0].device, dtype).reshape(()) for value in on_device]
+        read = iter(torch.stack(scalars).tolist() if scalars else ())
         results: dict[str, list[float]] = defaultdict(list)
         for task, name, value in reports:
             results[name].append(self.finite(task, name, next(read) if isinstance(value, Tensor) else value))

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from sg.cuda_numerics import cuda_bf16_autocast
 from sg.engine.learner import Learner, OptimizerFactory
 from sg.engine.recorder import RECORDER
 from sg.errors import UsageError
@@ -46,6 +47,8 @@ class Settings:
             self.seeding = before
 
     def precision(self, device: torch.device) -> Any:
+        if self.bf16 and device.type == "cuda":
+            return cuda_bf16_autocast()
         # The cast cache would hide an optimiser step from the next forward pass.
         return (
             torch.autocast(device.type, torch.bfloat16, cache_enabled=False) if self.bf16 else nullcontext()

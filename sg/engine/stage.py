@@ -95,9 +95,12 @@ class Stage:
 
     def moved(self, value: Any, copy: bool = False) -> Any:
         device = self.part.device
-        return map_tensors(
-            lambda tensor: tensor.to(device, non_blocking=device.type == "cuda", copy=copy), value
-        )
+
+        def move(tensor: Tensor) -> Tensor:
+            # The GPU would read pinned memory only later, when a loader may have refilled it.
+            return tensor.to(device, non_blocking=device.type == "cuda" and not tensor.is_pinned(), copy=copy)
+
+        return map_tensors(move, value)
 
     def run_module(self, value: Any) -> Any:
         return self.part.module(value) if self.index else call_with(self.part.module, value)

@@ -1,7 +1,9 @@
 import itertools
 import json
+import runpy
 from collections import OrderedDict
 from dataclasses import dataclass
+from pathlib import Path
 from typing import NamedTuple
 
 import pytest
@@ -9,7 +11,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from sg.engine.executors import Distributed
+from sg.engine.executors import Distributed, distributed
 from sg.engine.executors.distributed.balance import owners_of
 from sg.engine.executors.distributed.wire import packed, put_together, take_apart, unpacked
 from sg.errors import UsageError
@@ -104,3 +106,13 @@ def test_without_torchrun_the_error_says_how_to_start(monkeypatch, tmp_path):
 def test_an_absurd_timeout_is_refused(timeout):
     with pytest.raises(UsageError, match="from 1 to"):
         Distributed(timeout)
+
+
+def test_a_torch_without_distributed_imports_the_package_and_refuses_the_executor(monkeypatch):
+    for name in ("Store", "PrefixStore", "ProcessGroupGloo", "DistError", "rendezvous"):
+        monkeypatch.delattr(torch.distributed, name)
+    monkeypatch.setattr(torch.distributed, "is_available", lambda: False)
+    for path in Path(distributed.__file__).parent.glob("*.py"):
+        runpy.run_path(str(path))
+    with pytest.raises(UsageError, match="needs a build of PyTorch"):
+        Distributed()

@@ -186,7 +186,7 @@ def test_what_streams_cannot_do_is_refused():
     with pytest.raises(UsageError, match="needs a CUDA device"):
         build("streams", plain, data)
     with pytest.raises(UsageError, match="executor=threads"):
-        build(SimulatedStreams(), plain, data, free_running=True).run(data)
+        build(SimulatedStreams(), plain, data, free_running=True)
     with pytest.raises(UsageError, match="4 GPUs for 3 stages"):
         build(SimulatedStreams(devices=[0, 1, 2, 3]), plain, data)
     with pytest.raises(UsageError, match="names no device"):
@@ -196,5 +196,6 @@ def test_what_streams_cannot_do_is_refused():
             Streams(devices=devices)
 
 
-def test_auto_picks_streams_on_cuda():
-    assert isinstance(choose_executor("auto", torch.device("cuda"), (), [1.0], False), Streams)
+@pytest.mark.parametrize("free", [False, True])
+def test_auto_picks_streams_on_cuda(free):
+    assert isinstance(choose_executor("auto", torch.device("cuda"), (), [1.0], free), Streams)

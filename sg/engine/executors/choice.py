@@ -25,7 +25,7 @@ def choose_executor(
         return kinds[choice]()
     if choice != "auto":
         raise unknown("executor", choice, ["auto", *kinds])
-    if device.type == "cuda" and not free:
+    if device.type == "cuda":
         return Streams()
     total = sum(costs)
     worthwhile = total >= _SMALLEST_STAGE * len(costs) and max(costs) <= _LARGEST_SHARE * total

@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Hashable, Mapping
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, UntypedStorage
 
 PLAIN = (bool, int, float, complex, str, bytes, type(None))
 _OPERATORS = (
@@ -17,6 +17,8 @@ def form(value: Any) -> Hashable:
     if isinstance(value, Tensor):
         strides = None if value.is_sparse else value.stride()
         return value.shape, strides, value.dtype, value.device.type, value.requires_grad
+    if isinstance(value, UntypedStorage):  # cuDNN's RNNs view their weights through one
+        return UntypedStorage, value.data_ptr(), value.nbytes()
     if isinstance(value, tuple | list):
         return type(value), *map(form, value)
     if isinstance(value, PLAIN) or type(value).__module__ == "torch":

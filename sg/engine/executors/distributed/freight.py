@@ -15,6 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from sg.engine.executors.distributed.joining import use_device
 from sg.engine.executors.distributed.team import Team
 from sg.engine.executors.distributed.wire import Layout, put_together, take_apart
 
@@ -54,6 +55,7 @@ class Freight:
 
     def _work(self) -> None:
         try:
+            use_device(self._device)
             for source, target, kind, outline, described in iter(self._calls.get, None):
                 if source == self._team.rank:
                     self._send(target, self._offered.popleft())

@@ -6,6 +6,7 @@ import uuid
 from datetime import timedelta
 from functools import cache
 
+import torch
 import torch.distributed as dist
 
 from sg.errors import UsageError
@@ -14,6 +15,8 @@ SECONDS_TO_JOIN = 300
 
 
 def rank_and_size() -> tuple[int, int]:
+    if not dist.is_available():
+        raise UsageError("executor=distributed needs a build of PyTorch that has torch.distributed.")
     if not {"RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"} <= set(os.environ):
         raise UsageError(
             "executor=distributed must be started by torchrun, as in: "
@@ -22,14 +25,20 @@ def rank_and_size() -> tuple[int, int]:
     return int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
 
 
+def use_device(device: torch.device) -> None:
+    """A new thread starts on GPU 0, and would make a context there in another rank's memory."""
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+
+
 @cache
-def launch_store() -> dist.Store:
+def launch_store() -> "dist.Store":
     """torchrun's own store, which outlives the restarts of its workers."""
     store, _, _ = next(dist.rendezvous("env://", timeout=timedelta(seconds=SECONDS_TO_JOIN)))
     return dist.PrefixStore("sg", store)
 
 
-def fresh_store(rank: int, size: int) -> dist.Store:
+def fresh_store(rank: int, size: int) -> "dist.Store":
     """Wait for all ranks, and return a part of the store that holds no address from before a restart.
 
     Hosts count their restarts separately, so the count cannot name that part. Rank 0 picks a new name, and

@@ -27,7 +27,7 @@ class Link:
 
     def __init__(
         self,
-        store: dist.Store,
+        store: "dist.Store",
         rank: int,
         peer: int,
         timeout: float,

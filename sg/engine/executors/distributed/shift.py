@@ -7,6 +7,7 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 from sg.engine.executors.dispatcher import Dispatcher
+from sg.engine.executors.distributed.joining import use_device
 from sg.engine.executors.distributed.team import Team
 from sg.engine.executors.threads import running
 from sg.engine.job import Job, Messages, Tick
@@ -82,6 +83,7 @@ class Shift:
     def _perform(self, task: Task, inputs: Sequence[Any]) -> Messages:
         tick = task.batch + task.op.lag
         try:
+            use_device(self.job.workers[task.op.stage].stage.part.device)
             messages = self._kept(tick, self.job.perform(task, inputs))
         except BaseException as error:
             self.team.fail(error)

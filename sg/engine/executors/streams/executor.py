@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from sg.engine.executors.base import Executor
+from sg.engine.executors.streams.accumulators import claim_accumulators, renew_foreign_accumulators
 from sg.engine.executors.streams.cuda import Cuda
 from sg.engine.executors.streams.fingerprints import PythonState
 from sg.engine.executors.streams.graphs import Graphs
@@ -43,6 +44,12 @@ class Streams(Executor):
         self._lanes: Lanes | None = None
         self._graphs: Graphs | None = None
 
+    def prepare(self, costs: Sequence[float], settings: dict[str, Any]) -> None:
+        if settings["timing_decides"]:
+            raise UsageError(
+                "Free running needs device=cpu and executor=threads. A recorded order replays on a GPU."
+            )
+
     def attach(self, workers: Sequence["Worker"]) -> None:
         self.close()
         names = self.devices or [worker.stage.part.device for worker in workers]
@@ -58,22 +65,24 @@ class Streams(Executor):
                 worker.memory = worker.stage.moved(worker.memory)
         if self._lanes is None or self._lanes.devices != devices:
             self._lanes = Lanes(self.cuda, devices, self.concurrent)
+        if self._workers is workers:  # a state was loaded, perhaps with batches in flight
+            claim_accumulators(workers)
         self._workers = workers
         self._graphs = Graphs(self._lanes, workers) if self.graphs else None
 
     def run(self, job: Job) -> None:
-        if job.free_running:
-            raise UsageError("Free running needs executor=threads. A recorded order replays on any executor.")
         assert self._lanes is not None
         # A stage may let go of a tensor from the caller's stream, such as a buffer, while it still reads it.
         held = [PythonState(worker) for worker in job.workers]
         if self._graphs is not None:
             self._graphs.verify(held)
+        renew_foreign_accumulators(job.workers)
         with self._lanes.open():
             launcher = Launcher(job, self._lanes, self._graphs)
             for batch, tick in enumerate(job.ticks(), job.first_step):
                 launcher.submit(tick, batch)
             launcher.settle()
+        claim_accumulators(job.workers)
         del held
 
     def describe(self) -> dict[str, Any]:

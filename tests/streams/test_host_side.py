@@ -1,0 +1,89 @@
+"""What the host hands to a GPU and reads back from it."""
+
+import copy
+from types import SimpleNamespace
+
+import pytest
+import torch
+from torch import nn
+from torch.autograd.graph import get_gradient_edge
+
+from sg.engine.stage import Stage
+from sg.methods import Backprop, Delayed, Frozen, Worker
+from tests.streams.cases import assert_same_state, assert_serial_result, batches, build, plain, train
+from tests.streams.simulated import SimulatedStreams
+
+
+@pytest.mark.parametrize("pinned", [False, True])
+def test_a_batch_has_been_read_when_the_loader_gets_its_buffer_back(pinned):
+    class HostBuffer(torch.Tensor):
+        """CUDA stages pageable memory at once, and reads pinned memory when the stream gets there."""
+
+        def is_pinned(self):
+            return pinned
+
+        def to(self, device, non_blocking, copy):
+            return self if pinned and non_blocking else self.clone()
+
+    buffer = torch.zeros(2).as_subclass(HostBuffer)
+    on_gpu = Stage(0, None, SimpleNamespace(device=torch.device("cuda")), None).moved(buffer, copy=True)
+    buffer.fill_(1)
+    assert on_gpu.tolist() == [0, 0]
+
+
+def test_metrics_of_several_dtypes_and_shapes_keep_their_values():
+    class Reporting(Worker):
+        def train(self, number, **message):
+            metrics = {
+                "narrow": torch.ones((), dtype=torch.bfloat16),
+                "wide": torch.full((1,), 1 + 2**-20),
+                "count": torch.full((), 1001),
+            }
+            return {**super().train(number, **message), "metrics": metrics}
+
+    class Method(Frozen):
+        def workers(self, stages, example):
+            return [Reporting(stage) for stage in stages]
+
+    data = batches(1)
+    metrics = build(SimulatedStreams(), plain, data, method=Method()).run(data)
+    assert metrics == {"narrow": [1], "wide": [1 + 2**-20], "count": [1001]}
+
+
+def test_a_stage_that_views_its_weights_through_their_storage_is_captured():
+    class FlatWeights(nn.Linear):
+        """As cuDNN's RNNs do."""
+
+        def forward(self, x):
+            flat = x.new_empty(0).set_(self.bias.untyped_storage())
+            return super().forward(x) + flat
+
+    def network():
+        return plain(extra=lambda: FlatWeights(6, 6))
+
+    assert assert_serial_result(SimulatedStreams(), network, batches(6), method=Backprop())["eager"] == {}
+
+
+@pytest.mark.parametrize("steps_before", [0, 2])
+def test_a_kept_output_does_not_tie_the_weights_to_the_callers_stream(steps_before):
+    data = batches(7)
+    reference, engine = (build(each, plain, data) for each in ("serial", SimulatedStreams()))
+    engine.run(data[:steps_before])
+    callers_nodes = [get_gradient_edge(weight).node for weight in engine.model.parameters()]
+    engine.run(data[steps_before:])
+    for weight, node in zip(engine.model.parameters(), callers_nodes, strict=True):
+        assert get_gradient_edge(weight).node is not node
+    reference.run(data)
+    assert_same_state(engine, reference)
+
+
+def test_batches_in_flight_keep_their_gradients_across_jobs_and_a_load():
+    data = batches(8)
+    reference, engine = (
+        build(each, plain, data, method=Delayed()) for each in ("serial", SimulatedStreams())
+    )
+    train(engine, data[:4], jobs=[2, 2])
+    engine.load_state_dict(copy.deepcopy(engine.state_dict()))
+    train(engine, data[4:])
+    train(reference, data)
+    assert_same_state(engine, reference)
