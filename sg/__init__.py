@@ -7,7 +7,8 @@ if TYPE_CHECKING:
     from sg import methods, predictors
     from sg.engine import Engine
     from sg.errors import LeakError, NonFiniteError, StageError, UsageError
-    from sg.injection import Balanced, Decoupled, Every, GradientInjector, decouple, survey
+    from sg.injection import Balanced, Decoupled, Every, GradientInjector, decouple
+    from sg.injection.survey import survey
 
 __all__ = [
     "Balanced",

@@ -16,6 +16,7 @@ from platformdirs import user_cache_path
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from sg import torch_internals
 from sg.errors import UsageError, unknown
 from sg.saved import saving_is_intercepted
 
@@ -31,7 +32,7 @@ def resolve_kernels(choice: str, device: torch.device, precision: str) -> str:
         raise unknown("kernels", choice, KERNELS)
     if choice == "onednn" and not torch.backends.mkldnn.is_available():
         raise UsageError("This build of PyTorch has no oneDNN. Use kernels=default.")
-    if device.type != "cpu" or precision != "fp32" or not torch.backends.mkldnn.is_available():
+    if device.type != "cpu" or precision != "fp32" or torch_internals.ONEDNN.obstacle:
         return "default"
     return _remembered_choice() if choice == "auto" else choice
 
@@ -66,17 +67,13 @@ def processor_name() -> str:
 
 def _measure() -> str:
     matrix = torch.ones(256, 512, dtype=torch.float32, device="cpu")
-    best = {F.linear: float("inf"), _onednn_product: float("inf")}
+    best = {F.linear: float("inf"), torch_internals.onednn_linear: float("inf")}
     for _ in range(15):
         for product in best:
             started = time.perf_counter()
             product(matrix, matrix, None)
             best[product] = min(best[product], time.perf_counter() - started)
-    return "onednn" if best[_onednn_product] * _MARGIN < best[F.linear] else "default"
-
-
-def _onednn_product(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    return torch.ops.mkldnn._linear_pointwise(inputs, weight, bias, "none", [], "")
+    return "onednn" if best[torch_internals.onednn_linear] * _MARGIN < best[F.linear] else "default"
 
 
 class _OneDNNLinear(torch.autograd.Function):
@@ -85,14 +82,14 @@ class _OneDNNLinear(torch.autograd.Function):
         ctx.save_for_backward(
             inputs if ctx.needs_input_grad[1] else None, weight if ctx.needs_input_grad[0] else None
         )
-        return _onednn_product(inputs, weight, bias)
+        return torch_internals.onednn_linear(inputs, weight, bias)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         inputs, weight = ctx.saved_tensors
         rows = gradient.flatten(0, -2)
         # Through apply, so that a critic can differentiate this again.
-        product = _OneDNNLinear.apply if torch.is_grad_enabled() else _onednn_product
+        product = _OneDNNLinear.apply if torch.is_grad_enabled() else torch_internals.onednn_linear
         return (
             None if weight is None else product(gradient, weight.T, None),
             None if inputs is None else product(rows.T, inputs.flatten(0, -2).T, None),

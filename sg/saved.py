@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from sg import torch_internals
+
 
 def stashed_weights(changing: set[int]) -> Any:
     """Copy the weights that autograd saves. It would not notice a change, which fused optimisers hide."""
@@ -29,16 +31,10 @@ def _unpack(packed: tuple[Tensor, int]) -> Tensor:
 
 def saving_is_intercepted() -> bool:
     """Whether someone else's hook, such as checkpointing's, takes the tensors that are saved now."""
-    hooks = torch._C._autograd._top_saved_tensors_default_hooks(False)
+    hooks = torch_internals.top_saved_tensors_hooks(False)
     return hooks is not None and hooks[1] is not _unpack
 
 
 def recomputes(nodes: Iterable[Any]) -> bool:
     """Whether the backward pass will get a saved tensor from someone else's hook, as checkpointing does."""
-    for node in nodes:
-        for name in dir(node):
-            saved = getattr(node, name) if name.startswith("_raw_saved_") else ()
-            for each in saved if isinstance(saved, tuple) else (saved,):
-                if getattr(each, "unpack_hook", None) not in (None, _unpack):
-                    return True
-    return False
+    return any(hook is not _unpack for node in nodes for hook in torch_internals.unpack_hooks(node))

@@ -1,29 +1,21 @@
 """PyTorch's fused Adam kernel, without the Python around it, which costs more than a small layer's update."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
-import torch
 from torch import Tensor
 from torch.optim import Adam, AdamW, Optimizer
-from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
+
+from sg import torch_internals
 
 Update = Callable[[Sequence[Tensor | None]], None]
-
-
-def is_hooked(optimizer: Optimizer) -> bool:
-    return bool(
-        optimizer._optimizer_step_pre_hooks
-        or optimizer._optimizer_step_post_hooks
-        or _global_optimizer_pre_hooks
-        or _global_optimizer_post_hooks
-    )
 
 
 def direct_update(optimizer: Optimizer, parameters: Sequence[Tensor]) -> Update | None:
     """`optimizer.step()` without its hooks, if it is plain Adam and every parameter has had a step."""
     group = optimizer.param_groups[0]
     if type(optimizer) not in (Adam, AdamW) or not group["fused"] or group["amsgrad"]:
+        return None
+    if torch_internals.DIRECT_ADAM.obstacle:
         return None
     same = list(map(id, group["params"])) == list(map(id, parameters))
     if not same or not all(each.is_cpu and each in optimizer.state for each in parameters):
@@ -36,7 +28,7 @@ def direct_update(optimizer: Optimizer, parameters: Sequence[Tensor]) -> Update 
         (each, state["exp_avg"], state["exp_avg_sq"], state["step"], state["step"].numpy().reshape(1).data)
         for each, state in zip(parameters, states, strict=True)
     ]
-    kernel: Any = torch._fused_adamw_ if group["decoupled_weight_decay"] else torch._fused_adam_
+    kernel = torch_internals.fused_adamw if group["decoupled_weight_decay"] else torch_internals.fused_adam
     settings = {key: group[key] for key in ("weight_decay", "eps", "amsgrad", "maximize")}
     settings["beta1"], settings["beta2"] = group["betas"]
 
@@ -49,7 +41,7 @@ def direct_update(optimizer: Optimizer, parameters: Sequence[Tensor]) -> Update 
             # Through memory, since each call into PyTorch hands Python's lock to another thread.
             for counter in counters:
                 counter[0] += 1
-            with torch._C._AutoDispatchBelowAutograd():
+            with torch_internals.below_autograd():
                 kernel(weights, slopes, first, second, [], steps, lr=group["lr"], **settings)
 
     return update

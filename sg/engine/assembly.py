@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, nn
 
+from sg import torch_internals
 from sg.engine.part import Part, Settings
 from sg.engine.stage import Stage
 from sg.engine.summed_loss import find_sum
@@ -67,6 +68,7 @@ def assemble(
         used = set(ancestors(total.grad_fn))
         scale, summed = 1.0, None
         if loss is not default_loss and result.requires_grad:
+            torch_internals.RUNNING_PASS.require()
             torch.autograd.grad(total, result, allow_unused=True, retain_graph=True)
             scale = reading.value * float(labelled_share(labels))
             summed = find_sum(loss, value, labels, scale)

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, Self
 import torch
 from torch import nn
 
+from sg import torch_internals
 from sg.cuda_numerics import repeatable_cudnn
 from sg.engine.assembly import assemble, stage_costs
 from sg.engine.diagnostics import diagnose
@@ -74,6 +75,7 @@ class Engine:
             raise unknown("precision", precision, ("fp32", "bf16"))
         if not isinstance(example, tuple | list) or len(example) != 2:
             raise UsageError("The example must be one batch, a pair (inputs, labels).")
+        torch_internals.CHECKPOINT_DETECTION.require()
         if not isinstance(model, nn.Module) or isinstance(model, nn.ModuleList):
             model = Chain(*model)
             after = [str(index) for index in range(len(model) - 1)] if after is None else after
@@ -196,6 +198,7 @@ class Engine:
             "cuts": self.cuts,
             "executor": self.executor.describe(),
             "kernels": self.kernels,
+            "torch_fallbacks": torch_internals.fallbacks(),
             "device": str(self.device),
             "torch_threads": torch.get_num_threads(),
             "model_parameters": sum(each.numel() for each in self.model.parameters()),

@@ -9,7 +9,8 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from sg.engine.adam import Update, direct_update, is_hooked
+from sg import torch_internals
+from sg.engine.adam import Update, direct_update
 from sg.engine.recorder import RECORDER
 from sg.errors import UsageError
 
@@ -65,7 +66,7 @@ class Learner:
         if self.optimizer is None:
             return
         gradients = [_laid_out_like(*pair) for pair in zip(self.parameters, gradients, strict=True)]
-        if self._direct is not None and not is_hooked(self.optimizer):
+        if self._direct is not None and not torch_internals.has_step_hooks(self.optimizer):
             self._direct(gradients)
             return
         for parameter, gradient in zip(self.parameters, gradients, strict=True):

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from sg import torch_internals
 from sg.errors import UsageError
 from sg.injection.cut import Cut
 from sg.injection.cutting import find_cuts, restored_on_failure
@@ -38,6 +39,8 @@ def decouple(
     weights; PyTorch's own generator is left alone. `kernels` is as for `Engine`, but for the predictors only.
     """
     checked_mix(backprop_mix)
+    torch_internals.RUNNING_NODE.require()
+    torch_internals.RUNNING_PASS.require()
     with restored_on_failure(model):
         trial, frozen = find_cuts(model, after, example, tied)
         if not trial.nodes:

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from sg import torch_internals
 from sg.errors import UsageError
-from sg.injection.backward_state import graph_is_retained, running_node
 from sg.injection.injector import GradientInjector, Gradients
 from sg.injection.loss_scale import Reading
 from sg.kernels import OneDNNProducts, has_large_products
@@ -61,7 +61,7 @@ class Cut(nn.Module):
         if not torch.is_grad_enabled():
             return value
         # What a checkpoint recomputes lacks the labels, and needs them only if it is differentiated.
-        if running_node() is None:
+        if torch_internals.running_node() is None:
             self.predictor.aligned(activations, current.terms.labels)
         self.injector.training = True
         injected = self.injector(value, _SyntheticSource(self, activations, current.terms))
@@ -123,7 +123,7 @@ class _SyntheticSource:
                 f"The activation at cut '{self.cut.name}' was overwritten, or freed by an earlier backward "
                 "pass without retain_graph=True."
             )
-        if not graph_is_retained():
+        if not torch_internals.graph_may_be_retained():
             self.activations = []
         return activations
 

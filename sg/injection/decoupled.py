@@ -11,8 +11,8 @@ from typing import Any, NamedTuple, Self
 import torch
 from torch import Tensor, nn
 
+from sg import torch_internals
 from sg.errors import LeakError, UsageError
-from sg.injection.backward_state import running_node
 from sg.injection.crossings import ancestors, crossings
 from sg.injection.cut import Cut, Pass, Terms
 from sg.injection.cutting import DECOUPLED_MARK, describe
@@ -151,7 +151,7 @@ class Decoupled(nn.Module):
             return cut(output, context.current)
         if not (self._injecting() and torch.is_grad_enabled()):
             return None
-        if (node := running_node()) is not None:
+        if (node := torch_internals.running_node()) is not None:
             if id(self) in node.metadata:
                 return cut(output, Pass(node.metadata[id(self)], []))
             # A non-reentrant checkpoint never differentiates what it recomputes, but wants the same tensors

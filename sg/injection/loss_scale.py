@@ -16,7 +16,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from sg.injection.backward_state import graph_is_retained, running_pass
+from sg import torch_internals
 from sg.injection.known_losses import Fit, class_fits, target_fits
 from sg.losses import IGNORED_LABEL
 from sg.trees import tensors_in
@@ -61,8 +61,8 @@ class Reading:
         return self._scale
 
     def offer(self, measure: Callable[[], tuple[float, _Trust]]) -> None:
-        if self._pass != running_pass():
-            self._pass, self._trust = running_pass(), _Trust.UNREAD
+        if self._pass != torch_internals.running_pass():
+            self._pass, self._trust = torch_internals.running_pass(), _Trust.UNREAD
         if self._trust < _Trust.EXACT:
             scale, trust = measure()
             if trust > self._trust:
@@ -74,6 +74,8 @@ class LossScale:
 
     def __init__(self) -> None:
         self.last_kind: str | None = None
+        # Tried now, so that its trial does not run inside the user's backward pass.
+        _ = torch_internals.EARLY_RELEASE.obstacle
 
     def watch(self, output: Any, labels: Any, stated: float | None = None) -> Reading:
         """A reading that is filled in as soon as a gradient reaches a tensor in `output`."""
@@ -105,7 +107,7 @@ class _Watcher:
     def __call__(self, gradient: Tensor | None) -> None:
         if gradient is not None and self.output is not None:
             self.reading.offer(partial(self._measure, self.output, gradient.detach()))
-        if not graph_is_retained():
+        if not torch_internals.graph_may_be_retained():
             self.output = None
 
     def _measure(self, output: Tensor, gradient: Tensor) -> tuple[float, _Trust]:

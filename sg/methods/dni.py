@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from sg import torch_internals
 from sg.engine.schedule import Op, Plan, Turn
 from sg.engine.stage import Stage, Tape
 from sg.errors import UsageError
@@ -110,7 +111,7 @@ def _ranked_after(loss: Tensor, prediction: Prediction) -> Tensor:
     if loss.grad_fn is not None:
         for node in ancestors(loss.grad_fn, stop=[each.grad_fn for each in tensors_in(prediction)]):
             if not hasattr(node, "variable"):
-                node._set_sequence_nr(node._sequence_nr() + 2**62)
+                torch_internals.raise_priority(node)
     return loss
 
 
@@ -118,6 +119,7 @@ class DNIWorker(ReplayingWorker):
     def __init__(self, stage: Stage, method: Predicting, cuts: Sequence[str], buffer: int = 1) -> None:
         super().__init__(stage, buffer)
         if stage.cut is not None:
+            torch_internals.NODE_PRIORITY.require()
             factory = factory_for(method.predictor, stage.cut, cuts)
             self.predictor = CutPredictor(stage.sites, factory, stage.part.settings.seed)
             self.part = stage.add("predictor", self.predictor, method.predictor_lr_factor)

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from sg import torch_internals
 from sg.errors import UsageError
 from sg.injection.injector import GradientInjector
 from sg.injection.loss_scale import LossScale
@@ -48,6 +49,7 @@ class WindowEdge(nn.Module):
         self.scale, self.scale_target, self.auxiliary = scale, scale_target, auxiliary
         self.layout = Layout(state, batch_axis)
         self.injector = GradientInjector(CUT)
+        torch_internals.RUNNING_PASS.require()
         self.reader = LossScale()
         self.predictors = None
         if predictor is not None:

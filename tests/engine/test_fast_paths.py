@@ -5,7 +5,7 @@ import pytest
 import torch
 from torch import nn
 
-from sg import decouple, kernels, methods
+from sg import decouple, kernels, methods, torch_internals
 from sg.engine.learner import Learner
 from sg.models import FCN
 from tests.networks import assert_same_weights, engine_for
@@ -29,8 +29,8 @@ def trained(predictor, **options):
 
 @pytest.mark.parametrize("predictor", ["linear", "mlp", "critic"])
 def test_onednn_products_give_the_reference_update(predictor, monkeypatch):
-    calls, product = [], kernels._onednn_product
-    monkeypatch.setattr(kernels, "_onednn_product", lambda *args: calls.append(1) or product(*args))
+    calls, product = [], torch_internals.onednn_linear
+    monkeypatch.setattr(torch_internals, "onednn_linear", lambda *args: calls.append(1) or product(*args))
     expected = trained(predictor)
     assert not calls
     assert (trained(predictor, kernels="onednn") - expected).norm() < 1e-3 * expected.norm()
@@ -38,8 +38,8 @@ def test_onednn_products_give_the_reference_update(predictor, monkeypatch):
 
 
 def test_decouple_takes_onednn_for_a_large_predictor_and_gets_the_same_gradients(monkeypatch):
-    calls, product = [], kernels._onednn_product
-    monkeypatch.setattr(kernels, "_onednn_product", lambda *args: calls.append(1) or product(*args))
+    calls, product = [], torch_internals.onednn_linear
+    monkeypatch.setattr(torch_internals, "onednn_linear", lambda *args: calls.append(1) or product(*args))
     x, y, found = torch.randn(128, 8), torch.randint(3, (128,)), []
     model = nn.Sequential(nn.Linear(8, 512), nn.Tanh(), nn.Linear(512, 3))
     for choice in ("default", "onednn"):

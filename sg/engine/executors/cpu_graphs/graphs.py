@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from sg import torch_internals
 from sg.engine.executors.cpu_graphs.program import Program, programs
 from sg.engine.executors.cpu_graphs.reach import Reach, Unrecordable, first_line
 from sg.engine.executors.cpu_graphs.recording import Recording
@@ -37,6 +38,8 @@ class CpuGraphs:
     def __init__(self, enabled: bool = True) -> None:
         self.replayed = self._replayed_before = 0
         self.reason = "no plan and batch shape has yet come often enough" if enabled else "graphs are off"
+        if enabled and (obstacle := torch_internals.CPU_GRAPHS.obstacle):
+            enabled, self.reason = False, obstacle
         self._enabled, self._patience = enabled, PATIENCE
         self._kinds: dict[Hashable, _Kind] = {}
         self._recorded, self._replaying = 0, False
@@ -82,7 +85,7 @@ class CpuGraphs:
                 raise Unrecordable(f"there are more than {_MAX_RECORDED} plans and batch shapes")
             if any(each.requires_grad for each in tensors_in(batch)):
                 raise Unrecordable("the batch requires a gradient")
-            if torch.is_anomaly_enabled() or torch._C._len_torch_function_stack():
+            if torch.is_anomaly_enabled() or _in_function_mode():
                 raise Unrecordable("anomaly detection or a function mode is on")
             self._reach = self._reach or Reach(job.workers)
             recording = Recording(job.plan_of(tasks[0].batch), self._reach)
@@ -103,14 +106,19 @@ class CpuGraphs:
         self.reason, self._replaying = reason, False
 
 
+def _in_function_mode() -> bool:
+    # A mode overrides every argument, even one that is no tensor.
+    return torch.overrides.has_torch_function((None,))
+
+
 def _surroundings() -> Hashable:
     """PyTorch's own switches that decide which kernels a step runs."""
     return (
         torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu"),
         torch.get_default_dtype(),
         torch.is_anomaly_enabled(),
-        torch._C._len_torch_function_stack(),
-        torch._C._get_mkldnn_enabled(),
+        _in_function_mode(),
+        torch.backends.mkldnn.enabled,
         torch.backends.cuda.flash_sdp_enabled(),
     )
 

@@ -15,6 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from sg import torch_internals
 from sg.engine.executors.forms import PLAIN
 from sg.engine.learner import Learner
 from sg.engine.part import Settings
@@ -32,6 +33,7 @@ _HARMLESS_BUILTINS = {abs, all, any, bool, dict, divmod, enumerate, filter, floa
 _HARMLESS_BUILTINS |= {isinstance, list, map, max, min, object, pow, range, reversed, round, set, slice, str}
 _HARMLESS_BUILTINS |= {sorted, sum, super, tuple, type, zip}
 _TORCH_CONSTANTS = (torch.dtype, torch.device, torch.layout, torch.memory_format)
+_OPERATORS_MODULE = type(torch.ops.aten.add).__module__
 _UNCALLED = {"__repr__", "__eq__", "__hash__", "__dict__", "__weakref__", "extra_repr"}
 _UNCALLED |= {"__annotations__", "__dataclass_fields__", "__dataclass_params__", "_abc_impl"}
 _CONSTRUCTORS = {"__init__", "__post_init__"}
@@ -59,8 +61,7 @@ class Reach:
         self._instantiated: set[type] = set()
         self._containers: list[Collection[Any]] = []
         self._getters: list[Callable[[], Any]] = []
-        hooks = [each for name, each in vars(nn.modules.module).items() if name.endswith("_hooks")]
-        pending, seen = [*roots, *hooks], {}
+        pending, seen = [*roots, *torch_internals.global_module_hooks()], {}
         while pending:
             value = pending.pop()
             if not isinstance(value, PLAIN) and id(value) not in seen:
@@ -120,7 +121,7 @@ class Reach:
         if isinstance(value, ModuleType) or inspect.isroutine(value):
             if _is_known(value):
                 return ()
-        elif type(value).__module__.startswith("torch._ops") or type(value) in _TORCH_CONSTANTS:
+        elif type(value).__module__ == _OPERATORS_MODULE or type(value) in _TORCH_CONSTANTS:
             return ()
         elif _keeps_all_in_its_dict(type(value)):
             return vars(value), *(() if type(value) is SimpleNamespace else self._inherited(type(value)))
@@ -175,7 +176,12 @@ def is_ordinary(tensor: Tensor) -> bool:
         type(tensor) in (Tensor, nn.Parameter)
         and tensor.layout == torch.strided
         and tensor.is_cpu
-        and not (tensor.is_nested or tensor.is_quantized or tensor.is_complex() or tensor._is_zerotensor())
+        and not (
+            tensor.is_nested
+            or tensor.is_quantized
+            or tensor.is_complex()
+            or torch_internals.is_zero_tensor(tensor)
+        )
     )
 
 

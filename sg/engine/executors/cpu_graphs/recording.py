@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from sg.engine.executors.cpu_graphs.reach import HIDDEN_READS, Reach, Unrecordable, first_line, is_ordinary
 from sg.engine.executors.forms import WatchedNumber, form
@@ -18,6 +17,7 @@ from sg.engine.learner import Learner
 from sg.engine.part import Part
 from sg.engine.recorder import RECORDER
 from sg.engine.schedule import BATCH, Op, Plan, Task
+from sg.torch_internals import TorchDispatchMode
 from sg.trees import TensorSlots, map_tensors, tensors_in
 
 aten = torch.ops.aten
