@@ -15,6 +15,7 @@ from tests.networks import CLASSES, assert_same_weights, batches, engine_for, ne
 
 RATE, STAGES, SIZE = 0.05, 4, 8
 DATA = batches(9, SIZE)
+DELAYS_AND_FACTORS = pytest.mark.parametrize(("delay", "factor"), [(0, 1.0), (1, 1.0), (1, 0.4)])
 
 
 class Tiny(nn.Module):
@@ -45,11 +46,11 @@ def slopes(output, module, seed=None):
     return grad(output, list(module.parameters()), seed, retain_graph=True, allow_unused=True)
 
 
-def descend(module, gradients):
+def descend(module, gradients, factor=1.0):
     with torch.no_grad():
         for parameter, gradient in zip(module.parameters(), gradients, strict=True):
             if gradient is not None:
-                parameter -= RATE * gradient
+                parameter -= factor * RATE * gradient
 
 
 def run_apart(model, x):
@@ -139,9 +140,34 @@ def test_sg_prop():
     check(engine, model, predictors)
 
 
-def test_sparse_updates():
-    method = methods.Sparse(Tiny, p=0.6)
-    engine, model, predictors = start(method, predictor, delay=0)
+def fit(predictor, activation, y, target, factor):
+    """One step, with a fresh forward pass."""
+    descend(predictor, slopes(squared_error(predictor(activation, y), target), predictor), factor)
+
+
+class Delay:
+    """Runs a piece of work at once, or at the end of the step that comes `steps` later."""
+
+    def __init__(self, steps):
+        self.steps, self.waiting = steps, [[] for _ in range(steps + 1)]
+
+    def run(self, function, *args):
+        if self.steps:
+            self.waiting[-1].append((function, args))
+        else:
+            function(*args)
+
+    def end_step(self):
+        for function, args in self.waiting.pop(0):
+            function(*args)
+        self.waiting.append([])
+
+
+@DELAYS_AND_FACTORS
+def test_sparse_updates(delay, factor):
+    method = methods.Sparse(Tiny, p=0.6, predictor_lr_factor=factor)
+    engine, model, predictors = start(method, predictor, delay=delay)
+    late = Delay(delay)
     for step, (x, y) in enumerate(DATA):
         inputs, outputs = run_apart(model, x)
         for k in method.updating(Turn(STAGES, 0, step)):
@@ -151,8 +177,8 @@ def test_sparse_updates():
             update, (target,) = slopes(output, model[k], signal), grad(output, inputs[k], signal)
             descend(model[k], update)
             if k:
-                error = squared_error(predictors[k - 1](inputs[k].detach(), y), target)
-                descend(predictors[k - 1], slopes(error, predictors[k - 1]))
+                late.run(fit, predictors[k - 1], inputs[k].detach(), y, target, factor)
+        late.end_step()
     check(engine, model, predictors)
 
 
@@ -162,10 +188,16 @@ def test_sparse_updates_come_at_rate_p_in_any_order():
     assert len({tuple(turn) for turn in turns if len(turn) == 3}) == 6
 
 
-def test_complete_unlock():
-    method = methods.Unlocked(Tiny, p=0.8, input_hidden=5)
-    engine, model, predictors = start(method, predictor, delay=0)
+@DELAYS_AND_FACTORS
+def test_complete_unlock(delay, factor):
+    method = methods.Unlocked(Tiny, p=0.8, input_hidden=5, predictor_lr_factor=factor)
+    engine, model, predictors = start(method, predictor, delay=delay)
     imitators = {k: copy.deepcopy(engine.stages[k].helpers["input model"].module) for k in range(1, STAGES)}
+    late = Delay(delay)
+
+    def imitate(imitator, x, output):
+        descend(imitator, slopes((imitator(x) - output).square().mean(), imitator), factor)
+
     for step, (x, y) in enumerate(DATA):
         for k in method.updating(Turn(STAGES, 0, step)):
             last = k == STAGES - 1
@@ -175,35 +207,50 @@ def test_complete_unlock():
             update, (target,) = slopes(output, model[k], signal), grad(output, value, signal)
             descend(model[k], update)
             if not last:
-                descend(
-                    imitators[k + 1],
-                    slopes(F.mse_loss(imitators[k + 1](x), output.detach()), imitators[k + 1]),
-                )
+                late.run(imitate, imitators[k + 1], x, output.detach())
             if k:
-                error = squared_error(predictors[k - 1](value.detach(), y), target)
-                descend(predictors[k - 1], slopes(error, predictors[k - 1]))
+                late.run(fit, predictors[k - 1], value.detach(), y, target, factor)
+        late.end_step()
     check(engine, model, predictors)
+    for k, expected in imitators.items():
+        assert_same_weights(engine.stages[k].helpers["input model"].module, expected)
 
 
 def head_losses(head, activation, y):
-    return F.cross_entropy(head.direct(F.layer_norm(activation, activation.shape[1:])), y, reduction="none")
+    features = F.layer_norm(activation, activation.shape[1:])
+    logits = head.direct(features) + (head.deep(features) if head.deep else 0)
+    return F.cross_entropy(logits, y, reduction="none")
 
 
-@pytest.mark.parametrize("gradient_weight", [0.0, 0.5])
-def test_critic_and_sobolev_training(gradient_weight):
-    engine, model, critics = start(methods.Sobolev(gradient_weight, hidden=0), predictor, delay=0)
+@pytest.mark.parametrize(
+    ("method", "delay", "value_weight", "gradient_weight", "factor"),
+    [
+        (methods.Sobolev(0.0, hidden=0), 0, 1.0, 0.0, 1.0),
+        (methods.Sobolev(0.5, hidden=0), 0, 1.0, 0.5, 1.0),
+        (methods.Sobolev(), 1, 1.0, 1.0, 1.0),
+        (methods.Sobolev(0.5, value_weight=0.7, predictor_lr_factor=0.4), 1, 0.7, 0.5, 0.4),
+    ],
+)
+def test_critic_and_sobolev_training(method, delay, value_weight, gradient_weight, factor):
+    engine, model, critics = start(method, predictor, delay=delay)
+    late = Delay(delay)
     for x, y in DATA:
         inputs, outputs = run_apart(model, x)
         values = [head_losses(critic, output, y) for critic, output in zip(critics, outputs, strict=False)]
         values.append(F.cross_entropy(outputs[-1], y, reduction="none"))
-        updates = [(layer, slopes(value.mean(), layer)) for layer, value in zip(model, values, strict=True)]
+        updates = [slopes(value.mean(), layer) for layer, value in zip(model, values, strict=True)]
+        lessons = []
         for k, critic in enumerate(critics):
             (ours,) = grad(values[k].sum(), outputs[k], create_graph=True)
             (theirs,) = grad(values[k + 1].sum(), inputs[k + 1], retain_graph=True)
-            fit = (values[k] - values[k + 1].detach()).abs() + gradient_weight * (ours - theirs).abs().sum(1)
-            updates.append((critic, slopes(fit.mean(), critic)))
-        for module, update in updates:
-            descend(module, update)
+            error = value_weight * (values[k] - values[k + 1].detach()).abs()
+            error = error + gradient_weight * (ours - theirs).abs().sum(1)
+            lessons.append(slopes(error.mean(), critic))
+        for layer, update in zip(model, updates, strict=True):
+            descend(layer, update)
+        for critic, lesson in zip(critics, lessons, strict=True):
+            late.run(descend, critic, lesson, factor)
+        late.end_step()
     check(engine, model, critics)
 
 

@@ -78,7 +78,19 @@ class Reference:
                 slot += 1
         return code.view(1, -1)
 
-    def batch(self, x, y, ends, edges, lr, scale=1.0, scale_target=True, auxiliary=0.0, lookahead=2):
+    def batch(
+        self,
+        x,
+        y,
+        ends,
+        edges,
+        lr,
+        scale=1.0,
+        scale_target=True,
+        auxiliary=0.0,
+        lookahead=2,
+        predictor_lr_factor=1.0,
+    ):
         weight = 1 / (y >= 0).sum().item()
         for index, (start, stop) in enumerate(zip([0, *edges], edges, strict=False)):
             objective = torch.zeros((), dtype=torch.float64, requires_grad=True)
@@ -109,16 +121,17 @@ class Reference:
                     wanted = loss + (scale if scale_target else 1) * future
                     (target,) = torch.autograd.grad(wanted, first, retain_graph=True)
                     objective = objective + (before[3](before[0][None], before[2])[0] - target).square().sum()
-            self.descend(objective * weight, lr)
+            self.descend(objective * weight, lr, predictor_lr_factor)
 
-    def descend(self, objective, lr):
+    def descend(self, objective, lr, predictor_lr_factor=1.0):
         modules = [self.model, *(self.predictors or ()), *([self.head] if self.head else ())]
         parameters = [parameter for module in modules for parameter in module.parameters()]
         gradients = torch.autograd.grad(objective, parameters, allow_unused=True)
+        own = set(self.model.parameters())
         with torch.no_grad():
             for parameter, gradient in zip(parameters, gradients, strict=True):
                 if gradient is not None:
-                    parameter -= lr * gradient
+                    parameter -= lr * (1 if parameter in own else predictor_lr_factor) * gradient
 
 
 @pytest.fixture

@@ -35,6 +35,7 @@ def weights(*modules):
         ("lstm_cell", {"scale": 0.3, "scale_target": False}),
         ("nested", {}),
         ("gru", {"auxiliary": 0.05}),
+        ("gru", {"auxiliary": 0.05, "predictor_lr_factor": 0.4}),
         ("nested", {"auxiliary": 0.05, "scale": 0.5, "scale_target": False}),
     ],
 )

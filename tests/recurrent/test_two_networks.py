@@ -38,13 +38,14 @@ def engine_for(batch, arm, delay=0, executor="serial", **settings):
     )
 
 
-def descend(module, loss):
+def descend(module, loss, factor=1.0):
     module.zero_grad()
     loss.backward()
-    torch.optim.SGD(module.parameters(), lr=0.1).step()
+    torch.optim.SGD(module.parameters(), lr=0.1 * factor).step()
 
 
 def reference_step(model, predictor, arm, x, y):
+    """Updates the model, and returns what the predictor will learn from."""
     if arm == "locked":
         return descend(model, F.cross_entropy(model(x).transpose(1, 2), y))
     fast, slow, state, messages = model.fast, model.slow, None, []
@@ -58,20 +59,29 @@ def reference_step(model, predictor, arm, x, y):
         messages.append(message.detach())
     sent = torch.stack(messages, 1).requires_grad_()
     descend(slow, F.cross_entropy(slow.report(slow.core(sent)[0][:, -1]), y[:, 2], reduction="sum") / 9)
-    if predictor:
-        errors = [predictor(messages[tick], y[:, 2]) - 9 * sent.grad[:, tick] for tick in range(2)]
-        descend(predictor, torch.cat(errors).square().sum(1).mean())
+    return messages, y[:, 2], 9 * sent.grad
 
 
+def fit(predictor, messages, labels, targets, factor):
+    errors = [predictor(messages[tick], labels) - targets[:, tick] for tick in range(2)]
+    descend(predictor, torch.cat(errors).square().sum(1).mean(), factor)
+
+
+@pytest.mark.parametrize(("delay", "factor"), [(0, 1.0), (1, 1.0), (1, 0.4)])
 @pytest.mark.parametrize("arm", ["locked", "no_feedback", "dni"])
-def test_matches_the_reference(streams, arm):
-    engine = engine_for(streams[0], arm, predictor=Plain, scale=0.5)
+def test_matches_the_reference(streams, arm, delay, factor):
+    engine = engine_for(streams[0], arm, delay, predictor=Plain, scale=0.5, predictor_lr_factor=factor)
     model = copy.deepcopy(engine.model)
-    predictor = copy.deepcopy(engine.workers[0].predictor.members[0]) if arm == "dni" else None
+    theirs = engine.stages[0].helpers["predictor"].module.members[0] if arm == "dni" else None
+    predictor, examples = copy.deepcopy(theirs), []
     engine.run(streams)
-    for x, y in streams:
-        reference_step(model, predictor, arm, x, y)
+    for step, (x, y) in enumerate(streams):
+        examples.append(reference_step(model, predictor, arm, x, y))
+        if predictor and step >= delay:
+            fit(predictor, *examples[step - delay], factor)
     assert_close(engine.model.state_dict(), model.state_dict())
+    if predictor:
+        assert_close(theirs.state_dict(), predictor.state_dict())
 
 
 @pytest.mark.parametrize("arm", ["no_feedback", "dni"])
