@@ -1,5 +1,7 @@
 """The critic: the gradient of a small head's loss."""
 
+from collections.abc import Sequence
+
 import torch
 import torch.nn.functional as F
 from einops import rearrange, reduce
@@ -37,6 +39,7 @@ class Critic(nn.Module):
         self.regression = site.regression_width is not None
         self.per_token = site.per_token
         cells = [min(grid, side) for side in site.shape[2:]] if site.is_map else []
+        self.cells = cells
         self.pool = _POOLS[len(site.shape)](cells) if cells else None
         width = site.features * torch.Size(cells).numel()
         # A regression target may depend on the activation's size, which a norm would hide.
@@ -76,12 +79,25 @@ class Critic(nn.Module):
     def _summary(self, activation: Tensor) -> Tensor:
         """One row of features for each label."""
         if self.pool is not None:
-            return rearrange(self.pool(activation), "batch ... -> batch (...)")
+            pooled = self.pool(activation) if activation.is_cpu else repeatable_pool(activation, self.cells)
+            return rearrange(pooled, "batch ... -> batch (...)")
         if self.per_token:
             return rearrange(activation, "batch time features -> (batch time) features")
         if activation.ndim > 2:
             return reduce(activation, "batch ... features -> batch features", "mean")
         return activation if activation.ndim == 2 else activation.unsqueeze(1)
+
+
+def repeatable_pool(maps: Tensor, cells: Sequence[int]) -> Tensor:
+    """Adaptive average pooling as matrix products. On CUDA, PyTorch's own adds gradients in any order."""
+    for count in cells:
+        size = maps.shape[2]
+        # Each position's start less each cell's, in units in which both are whole numbers.
+        starts = torch.arange(0, size * count, count, device=maps.device)
+        offsets = starts.unsqueeze(1) - torch.arange(0, size * count, size, device=maps.device)
+        overlaps = ((offsets > -count) & (offsets < size)).to(maps.dtype)
+        maps = maps.movedim(2, -1) @ overlaps / overlaps.sum(0)
+    return maps
 
 
 def sample_losses(output: Tensor, labels: Tensor, regression: bool) -> Tensor:

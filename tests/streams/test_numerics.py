@@ -9,6 +9,9 @@ from torch.nn.utils.rnn import pack_padded_sequence
 
 from sg.cuda_numerics import repeatable_cudnn
 from sg.engine.part import Settings
+from sg.injection.crossings import ancestors
+from sg.predictors import Site
+from sg.predictors.critic import Critic, repeatable_pool
 from tests.streams.cases import batches, build, plain
 
 CUDA = torch.device("cuda")
@@ -69,3 +72,27 @@ def test_a_precision_for_one_kind_of_operation_comes_back(monkeypatch):
         assert "tf32" not in flags()
         raise KeyError
     assert flags() == before
+
+
+@pytest.mark.parametrize(
+    ("sides", "cells"), [((7,), (4,)), ((14, 8), (4, 4)), ((2, 9), (3, 1)), ((5, 3, 6), (4, 3, 4))]
+)
+def test_the_repeatable_pool_is_adaptive_average_pooling(sides, cells):
+    torch.manual_seed(0)
+    maps = torch.randn(2, 3, *sides, dtype=torch.float64, requires_grad=True)
+
+    def derivatives(pooled):
+        (first,) = torch.autograd.grad(pooled.sin().sum(), maps, create_graph=True)
+        return pooled, first, torch.autograd.grad(first.square().sum(), maps)
+
+    expected = getattr(nn.functional, f"adaptive_avg_pool{len(sides)}d")(maps, cells)
+    torch.testing.assert_close(derivatives(repeatable_pool(maps, cells)), derivatives(expected))
+
+
+@pytest.mark.parametrize("device", ["cpu", "meta"])
+def test_the_critic_uses_pytorchs_pooling_only_on_a_cpu(device):
+    critic = Critic(Site("cut", (2, 3, 7, 7), feature_axis=1, num_classes=5)).to(device)
+    losses = critic.losses(
+        torch.ones(2, 3, 7, 7, device=device, requires_grad=True), torch.ones(2, device=device).long()
+    )
+    assert any("AdaptiveAvgPool" in node.name() for node in ancestors(losses.grad_fn)) == (device == "cpu")
