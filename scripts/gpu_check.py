@@ -6,6 +6,7 @@ It takes at most eight minutes, goes on past a failure and downloads nothing.
 import argparse
 import json
 import os
+import signal
 import subprocess
 import sys
 import time
@@ -17,9 +18,11 @@ import psutil
 
 ROOT = Path(__file__).resolve().parents[1]
 TOTAL_SECONDS = 470
-TEST_SECONDS, TRACE_SECONDS = 200, 50
-# The benchmark's own budget leaves out its start-up and its last case.
-BENCH_SHARE = 0.7
+TEST_SECONDS, TRACE_SECONDS = 240, 40
+# A step is interrupted this long before it is killed, so that it can write its report.
+GRACE_SECONDS = 5
+# If time runs out, the last of these are left out.
+BENCH_CASES = ["fcn", "fcn-8", "deep", "cnn", "gpt", "recurrent", "fcn-mlp", "resnet", "methods"]
 
 
 def run(name: str, arguments: list[str], seconds: float, folder: Path) -> dict[str, Any]:
@@ -29,9 +32,12 @@ def run(name: str, arguments: list[str], seconds: float, folder: Path) -> dict[s
         command = [sys.executable, "-u", *arguments]
         process = psutil.Popen(command, cwd=ROOT, stdout=log, stderr=subprocess.STDOUT)
         try:
-            outcome = "failed" if process.wait(seconds) else "passed"
+            outcome = "failed" if process.wait(max(0, seconds - GRACE_SECONDS)) else "passed"
         except psutil.TimeoutExpired:
             outcome = "timed out"
+            with suppress(psutil.NoSuchProcess, psutil.TimeoutExpired):
+                process.send_signal(signal.SIGINT)
+                process.wait(GRACE_SECONDS)
         finally:
             with suppress(psutil.NoSuchProcess):
                 for each in (*process.children(recursive=True), process):
@@ -80,8 +86,9 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", nargs="?", type=Path, default=Path("gpu-check"))
     parser.add_argument("--trace-only", action="store_true", help="run the last step alone, in this process")
+    parser.add_argument("--bench-only", type=float, metavar="SECONDS", help="likewise the benchmark")
     options = parser.parse_args()
-    folder, deadline = options.folder.resolve(), time.monotonic() + TOTAL_SECONDS
+    folder, deadline = options.folder.resolve(), time.monotonic() + (options.bench_only or TOTAL_SECONDS)
     # With CUDA's default of 8 hardware queues, further streams share one and may not overlap.
     os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "32")
     import torch
@@ -92,6 +99,10 @@ def main() -> int:
     if options.trace_only:
         trace(folder)
         return 0
+    if options.bench_only:
+        from sg.benchmark.suite import run_benchmark
+
+        return int(not run_benchmark(BENCH_CASES, [], "cuda", options.bench_only, folder, deadline))
     summary: dict[str, Any] = {}
 
     def step(name: str, seconds: float, *arguments: str) -> None:
@@ -110,9 +121,9 @@ def main() -> int:
         "tests/streams",
     )
     left = deadline - TRACE_SECONDS - time.monotonic()
-    budget = str(int(left * BENCH_SHARE))
-    step("bench", left, "-m", "sg.bench", "--device", "cuda", "--out", str(folder), "--seconds", budget)
-    step("trace", TRACE_SECONDS, str(Path(__file__).resolve()), "--trace-only", str(folder))
+    script = str(Path(__file__).resolve())
+    step("bench", left, script, "--bench-only", str(left - 2 * GRACE_SECONDS), str(folder))
+    step("trace", deadline - time.monotonic(), script, "--trace-only", str(folder))
     return int(any(each["outcome"] != "passed" for each in summary.values()))
 
 

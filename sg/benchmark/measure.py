@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from sg.benchmark.contenders import COMMAND
-from sg.benchmark.resources import peak_bytes
+from sg.benchmark.resources import close_and_measure_graphs, peak_bytes
 from sg.benchmark.workload import EngineTrainer, Trainer, seconds_per_step
 
 ROUNDS = 5
@@ -30,7 +30,7 @@ def measure(trainers: dict[str, Trainer], device: torch.device, seconds: float) 
         for name in list(trainers)[:: -1 if turn % 2 else 1]:
             gc.collect()
             times[name].append(1e3 * seconds_per_step(trainers[name], steps[name], device))
-    results = {}
+    results: dict[str, dict[str, Any]] = {}
     for name, trainer in trainers.items():
         low, _, high = quantiles(times[name], n=4, method="inclusive")
         results[name] = {
@@ -42,5 +42,5 @@ def measure(trainers: dict[str, Trainer], device: torch.device, seconds: float) 
         }
         if isinstance(trainer, EngineTrainer):
             results[name]["engine"] = trainer.engine.describe()
-            trainer.engine.close()
+            results[name]["peak_bytes"] += close_and_measure_graphs(trainer.engine)
     return results

@@ -12,6 +12,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from sg.benchmark.workload import EngineTrainer, Trainer, Workload
+from sg.engine import Engine
 from sg.engine.job import Job
 from sg.kernels import OneDNNProducts
 from sg.operations import OperationCounter
@@ -62,6 +63,21 @@ def peak_bytes(trainer: Trainer, device: torch.device, steps: int = 3) -> int:
     with _Counting(ledger), _counting_in_threads(trainer, ledger):
         trainer(steps)
     return ledger.peak
+
+
+def close_and_measure_graphs(engine: Engine) -> int:
+    """The bytes that the engine's CUDA graphs held. A replay allocates nothing, so no peak shows them."""
+    if engine.device.type != "cuda":
+        engine.close()
+        return 0
+    before = _graph_pool_bytes()
+    engine.close()
+    return before - _graph_pool_bytes()
+
+
+def _graph_pool_bytes() -> int:
+    torch.cuda.empty_cache()
+    return sum(each["total_size"] for each in torch.cuda.memory_snapshot() if any(each["segment_pool_id"]))
 
 
 @contextmanager

@@ -1,8 +1,12 @@
 """Runs the chosen cases, and writes the results after each."""
 
+import gc
 import json
+import math
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
+from time import monotonic
 from typing import Any
 
 import torch
@@ -14,6 +18,7 @@ from sg.benchmark.recurrent import recurrent_contenders
 from sg.benchmark.resources import product_rate, step_operations
 from sg.benchmark.tables import table
 from sg.benchmark.workload import Workload
+from sg.cuda_numerics import repeatable_cudnn
 from sg.errors import UsageError, unknown
 from sg.kernels import processor_name
 
@@ -24,12 +29,19 @@ EXTRAS = {
     "methods": ("Every method on the FCN", (256,), method_contenders),
 }
 GROUPS = [*CASES, *EXTRAS]
+# Under a deadline, a case starts only with time for this many of the longest set-up so far, and its steps.
+_SET_UP_MARGIN, _FEWEST_SECONDS = 2, 1.0
 
 
 def run_benchmark(
-    names: Sequence[str], batch_sizes: Sequence[int], device_name: str, seconds: float, out: Path | None
+    names: Sequence[str],
+    batch_sizes: Sequence[int],
+    device_name: str,
+    seconds: float,
+    out: Path | None,
+    deadline: float = math.inf,
 ) -> bool:
-    """Whether every check passed."""
+    """Whether every check passed. Cases that cannot end by `deadline`, on `time.monotonic`, are left out."""
     for name in names:
         if name not in GROUPS:
             raise unknown("case", name, GROUPS)
@@ -45,7 +57,12 @@ def run_benchmark(
     )
     print(heading)
     entries: list[dict[str, Any]] = []
-    for entry in _entries(names or GROUPS, batch_sizes, device, seconds, rate):
+    cases = [
+        (name, size)
+        for name in names or GROUPS
+        for size in batch_sizes or (CASES[name].batch_sizes if name in CASES else EXTRAS[name][1])
+    ]
+    for entry in _entries(cases, device, seconds, rate, deadline):
         entries.append(entry)
         print(table(entry), flush=True)
         if out is not None:
@@ -53,25 +70,50 @@ def run_benchmark(
             record = {"format_version": FORMAT_VERSION, "machine": heading.strip(), "cases": entries}
             (out / "bench.json").write_text(json.dumps(record, indent=1))
             (out / "bench.md").write_text("\n".join([heading, *map(table, entries)]))
-    return all(check["passed"] for entry in entries for check in entry.get("checks", {}).values())
+    for name, size in cases[len(entries) :]:
+        print(f"No time was left for {name} at batch {size}.")
+    return bool(entries) and all(
+        check["passed"] for entry in entries for check in entry.get("checks", {}).values()
+    )
 
 
 def _entries(
-    names: Sequence[str], batch_sizes: Sequence[int], device: torch.device, seconds: float, rate: float
+    cases: Sequence[tuple[str, int]], device: torch.device, seconds: float, rate: float, deadline: float
 ) -> Iterator[dict[str, Any]]:
-    sizes = {
-        name: batch_sizes or (CASES[name].batch_sizes if name in CASES else EXTRAS[name][1]) for name in names
-    }
-    share = seconds / sum(map(len, sizes.values()))
-    for name in names:
-        for size in sizes[name]:
-            entry: dict[str, Any] = {"case": name, "batch_size": size}
-            if name in EXTRAS:
-                entry["title"], _, make = EXTRAS[name]
-                trainers = make(Workload("fcn", size, device))
-            else:
-                workload = Workload(name, size, device)
-                trainers = contenders(workload)
-                limit = 1e3 * step_operations(workload) / rate
-                entry |= {"title": workload.case.title, "limit_ms": limit, "checks": checks(workload)}
-            yield entry | {"results": measure(trainers, device, share)}
+    """As many cases as fit before the deadline. Their timed steps are cut short before any is left out."""
+    set_up = 0.0
+    for done, (name, size) in enumerate(cases):
+        began = monotonic()
+        if deadline - began < _SET_UP_MARGIN * set_up + _FEWEST_SECONDS:
+            return
+        affordable = (deadline - began - _SET_UP_MARGIN * set_up) / (len(cases) - done) - set_up
+        share = min(seconds / len(cases), max(_FEWEST_SECONDS, affordable))
+        # The baselines get the cuDNN kernels that the engine chooses for itself.
+        with _quick_collections(), repeatable_cudnn(device, allow_tf32=False):
+            entry = _entry(name, size, device, share, rate)
+        set_up = max(set_up, monotonic() - began - share)
+        yield entry
+
+
+def _entry(name: str, size: int, device: torch.device, seconds: float, rate: float) -> dict[str, Any]:
+    entry: dict[str, Any] = {"case": name, "batch_size": size}
+    if name in EXTRAS:
+        entry["title"], _, make = EXTRAS[name]
+        trainers = make(Workload("fcn", size, device))
+    else:
+        workload = Workload(name, size, device)
+        trainers = contenders(workload)
+        limit = 1e3 * step_operations(workload) / rate
+        entry |= {"title": workload.case.title, "limit_ms": limit, "checks": checks(workload)}
+    return entry | {"results": measure(trainers, device, seconds)}
+
+
+@contextmanager
+def _quick_collections() -> Iterator[None]:
+    """Each turn starts with a garbage collection, which would otherwise walk all of PyTorch's objects."""
+    gc.collect()
+    gc.freeze()
+    try:
+        yield
+    finally:
+        gc.unfreeze()

@@ -1,12 +1,13 @@
 import json
+from types import SimpleNamespace
 
 import pytest
 import torch
 
 from sg import methods
 from sg.bench import main
-from sg.benchmark import contenders
-from sg.benchmark.resources import peak_bytes, step_operations
+from sg.benchmark import contenders, suite
+from sg.benchmark.resources import close_and_measure_graphs, peak_bytes, step_operations
 from sg.benchmark.workload import EngineTrainer, Workload
 
 CPU = torch.device("cpu")
@@ -35,6 +36,35 @@ def test_an_unknown_case_is_refused(capsys):
     with pytest.raises(SystemExit):
         main(["fnc"])
     assert "Did you mean: fcn" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("deadline", "cases_run"), [(1000, 6), (100, 6), (45, 2)])
+def test_the_benchmark_ends_by_its_deadline(deadline, cases_run, monkeypatch):
+    clock, shares = [0.0], []
+
+    def entry(name, size, device, seconds, rate):
+        clock[0] += 10 + seconds
+        shares.append(seconds)
+
+    monkeypatch.setattr(suite, "monotonic", lambda: clock[0])
+    monkeypatch.setattr(suite, "_entry", entry)
+    monkeypatch.setattr(suite.gc, "collect", lambda: 0)
+    list(suite._entries([("fcn", 4)] * 6, CPU, 120, 1.0, deadline))
+    assert clock[0] <= deadline and len(shares) >= cases_run
+    assert (shares == [20] * 6) == (deadline == 1000)
+
+
+def test_an_engines_memory_includes_the_pools_of_its_own_graphs(monkeypatch):
+    sizes = {(0, 0): 1, (0, 7): 20, (0, 8): 300}
+    monkeypatch.setattr(
+        torch.cuda,
+        "memory_snapshot",
+        lambda: [{"segment_pool_id": pool, "total_size": size} for pool, size in sizes.items()],
+    )
+    engine = SimpleNamespace(
+        device=torch.device("cuda"), close=lambda: [sizes.pop((0, 0)), sizes.pop((0, 8))]
+    )
+    assert close_and_measure_graphs(engine) == 300
 
 
 def activation_bytes(**options):
