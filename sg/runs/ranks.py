@@ -18,7 +18,7 @@ from sg.engine.executors.distributed.joining import launch_store
 from sg.engine.executors.distributed.team import Team
 from sg.errors import UsageError
 from sg.kernels import resolve_kernels
-from sg.runs.assembly import build_data, build_engine, resolve_device
+from sg.runs.assembly import build_data, build_engine
 from sg.runs.config import Config
 from sg.runs.config.schema import flatten
 from sg.runs.launch import Launch
@@ -35,7 +35,7 @@ def run_on_ranks(
     """Every rank returns the summary, or raises the same kind of error."""
     with executor.connected() as team:
         if config.device == "cuda":
-            config = replace(config, device=resolve_device(f"cuda:{os.environ['LOCAL_RANK']}"))
+            config = replace(config, device=_own_gpu())
         if config.device != "cpu":
             torch.cuda.set_device(config.device)
         _require_one_config(config, team)
@@ -52,6 +52,16 @@ def run_on_ranks(
     if isinstance(outcome, tuple):
         raise Interrupted(*outcome)
     return outcome
+
+
+def _own_gpu() -> str:
+    index, gpus = int(os.environ["LOCAL_RANK"]), torch.cuda.device_count()
+    if index >= gpus:
+        raise UsageError(
+            f"Each rank needs a GPU of its own, and this host has {gpus}. "
+            f"Add device=cpu, or start it with --nproc-per-node={gpus}."
+        )
+    return f"cuda:{index}"
 
 
 class _Leading(Launch):

@@ -20,7 +20,8 @@ def rank_and_size() -> tuple[int, int]:
     if not {"RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"} <= set(os.environ):
         raise UsageError(
             "executor=distributed must be started by torchrun, as in: "
-            "torchrun --standalone --nproc-per-node=2 -m sg.train +experiment=mnist_cdni executor=distributed"
+            "torchrun --standalone --nproc-per-node=2 -m sg.train +experiment=mnist_cdni "
+            "executor=distributed device=cpu"
         )
     return int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
 
