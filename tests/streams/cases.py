@@ -1,6 +1,8 @@
 """Networks, data and the comparison with the serial executor, for the simulated GPU and a real one."""
 
+import copy
 import importlib
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -8,6 +10,7 @@ import yaml
 from torch import nn
 
 from sg.engine import Engine
+from sg.models import CNN, GPT
 from sg.trees import tensors_in
 
 METHODS = Path(__file__).parents[2] / "conf" / "method"
@@ -46,6 +49,56 @@ def batches(count, size=8, width=6, short=()):
         (torch.randn(each, width, generator=generator), torch.randint(3, (each,), generator=generator))
         for each in sizes
     ]
+
+
+class LastOutput(nn.Module):
+    def forward(self, outputs_and_state):
+        return outputs_and_state[0][:, -1]
+
+
+class LSTMLayer(nn.LSTM):
+    def forward(self, x):
+        return super().forward(x)[0]
+
+
+def lstm(width):
+    last = nn.Sequential(nn.LSTM(width, width, batch_first=True), LastOutput(), nn.Linear(width, 3))
+    return [LSTMLayer(4, width, batch_first=True), last]
+
+
+def architecture(name, count, size, width):
+    """A network of convolutions, of attention or of LSTMs, with its batches and the engine's options."""
+    generator = torch.Generator().manual_seed(1)
+    classes = partial(torch.randint, 3, generator=generator)
+    if name == "gpt":
+        network = partial(GPT, (size,), 3, blocks=1, width=width, heads=2, dropout=0.1)
+        data = [(classes((size, size)), classes((size, size))) for _ in range(count)]
+        return network, data, {"after": ["embed", "block1"]}
+    # Maps of 7 x 7 do not divide into the critic's 4 x 4 cells.
+    shape = (1, 14, 14) if name == "cnn" else (5, 4)
+    data = [(torch.randn(size, *shape, generator=generator), classes((size,))) for _ in range(count)]
+    if name == "cnn":
+        return partial(CNN, shape, 3, channels=width), data, {"after": ["layer1", "layer2"]}
+    return partial(lstm, width), data, {}
+
+
+ARCHITECTURES = ["cnn", "gpt", "lstm"]
+
+
+def assert_architecture_replays_and_resumes(make_executor, name, count, size, width, **options):
+    """Every stage is captured, and both a whole run and one resumed half way give the serial result."""
+    network, data, own = architecture(name, count, size, width)
+    reference, engine, resumed = (
+        build(each, network, data, **own, **options) for each in ("serial", make_executor(), make_executor())
+    )
+    half = count // 2
+    assert train(engine, data[:half]) == train(reference, data[:half])
+    resumed.load_state_dict(copy.deepcopy(engine.state_dict()))
+    expected = train(reference, data[half:])
+    for each in (engine, resumed):
+        assert train(each, data[half:]) == expected
+        assert_same_state(each, reference)
+    assert engine.executor.describe()["eager"] == {}
 
 
 def decaying(step):

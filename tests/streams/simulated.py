@@ -2,20 +2,24 @@
 
 Operations are queued on streams and run later, in a random order that the waits allow. Vector clocks report
 any two unordered accesses to one storage, if either writes. A graph replays its operations on the addresses
-and with the scalars that it captured.
+and with the scalars that it captured; `simulated_graphs` has those.
 """
 
+import math
 import random
 import sys
 from collections import deque
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cache
+from unittest.mock import patch
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 from sg.engine.executors import Streams
+from sg.engine.executors.streams import cuda
+from tests.streams.simulated_graphs import Pool, SimulatedTorch
 
 aten = torch.ops.aten
 SCALARS = {int, float, bool, type(None)}
@@ -95,63 +99,20 @@ class History:
     lent: set = field(default_factory=set)
 
 
-class Graph:
-    def __init__(self, gpu, draws):
-        self.gpu, self.generators = gpu, [torch.Generator() for _ in range(draws)]
-        self.calls, self.reads, self.writes, self.draw = [], {}, {}, None
-        self.last_replay = 0
-
-    @contextmanager
-    def capturing(self, pool):
-        self.pool, self.position, self.stream = pool, pool["size"], self.gpu.stream
-        pool["size"] += 1
-        self.gpu.capture = self
-        try:
-            yield
-        finally:
-            self.gpu.capture = None
-
-    @contextmanager
-    def drawing(self, generator):
-        self.draw = self.generators.index(generator)
-        yield
-        self.draw = None
-
-    def release(self):
-        if self.gpu.host.get(self.stream, 0) < self.last_replay:
-            self.gpu.fail("a graph was destroyed while it may be running")
-        self.stream = None
-
-    def replay(self):
-        gpu = self.gpu
-        if gpu.stream is not self.stream or self.pool.setdefault("stream", self.stream) is not self.stream:
-            gpu.fail("graphs that share scratch memory may overlap")
-        if self.position not in (0, self.pool["last"] + 1):
-            gpu.fail("graphs of one pool replayed out of order")
-        self.pool["last"] = self.position
-        gpu.replays += 1
-        states = {index: generator.get_state() for index, generator in enumerate(self.generators)}
-
-        def work():
-            for call, draw in self.calls:
-                states[draw] = call(states.get(draw))
-
-        gpu.launch(work, self.reads, self.writes)
-        self.last_replay = self.stream.queued
-
-
 class SimulatedGPU(TorchDispatchMode):
     @classmethod
     def _should_skip_dynamo(cls):
         return False  # nothing is compiled here, and the wrapper is slow
 
-    def __init__(self, seed=0, deletes=lambda site, index: False):
+    def __init__(self, seed=0, deletes=lambda site, index: False, version="2.16.0", memory=math.inf):
         super().__init__()
         self.random, self.deletes = random.Random(seed), deletes
         self.stream = self.caller = Stream()
         self.all, self.host, self.histories = [self.caller], {}, {}
         self.capture, self.waits, self.faults = None, [], []
         self.time = self.replays = self.host_reads = 0
+        self.torch = SimulatedTorch(self, version)
+        self.memory, self.pools, self.cached = memory, [], 0
 
     def device(self, name):
         return torch.device("cpu")
@@ -176,10 +137,20 @@ class SimulatedGPU(TorchDispatchMode):
         self._history(tensor.untyped_storage()).lent.add(stream)
 
     def pool(self):
-        return {"size": 0, "last": -1}
+        self.pools.append(Pool())
+        return self.pools[-1]
+
+    def empty_cache(self):
+        if self.capture:
+            self.fail("the cache was emptied during a capture")
+        self.pools, self.cached = [pool for pool in self.pools if pool.graphs], 0
+
+    def reserved(self):
+        """The bytes of the graphs' pools, and of the largest block that eager work has left cached."""
+        return self.cached + sum(pool.nbytes for pool in self.pools)
 
     def graph(self, device, draws):
-        return Graph(self, draws)
+        return cuda.Graph(device, draws)
 
     def fail(self, message):
         self.faults.append(message)
@@ -190,8 +161,10 @@ class SimulatedGPU(TorchDispatchMode):
         """The caller may have just written any tensor, and may read any as soon as the job is over."""
         self.caller.put()
         self.start, self.histories = (self.caller, self.caller.queued), {}
-        with self:
+        with self, patch.object(cuda, "torch", self.torch):
             yield
+        if self.faults:  # one that a capture's fallback has caught
+            raise Fault(self.faults[0])
         if self.stream is not self.caller or any(
             self.host.get(each, 0) < each.queued for each in self.all[1:]
         ):
@@ -240,7 +213,7 @@ class SimulatedGPU(TorchDispatchMode):
         given = tensors_in((*args, *kwargs.values()))
         if kind == "host read":
             if self.capture:
-                raise RuntimeError("operation not permitted when stream is capturing")
+                self.capture.synchronize()
             self.host_reads += 1
             self.launch(None, storages(given), {}, eager=True)
             self.reach(self.stream, self.stream.queued)
@@ -253,20 +226,25 @@ class SimulatedGPU(TorchDispatchMode):
         for each, before in zip(changed, saved, strict=True):
             each.data.copy_(before)
         new = [] if func._schema.is_mutable else tensors_in(result)
+        self._born(new)
         call = deferred(func, args, kwargs, new)
         reads, writes = storages(given), storages([*changed, *new])
         if graph := self.capture:
-            graph.calls.append((call, graph.draw if state is not None else None))
-            graph.reads |= reads
-            graph.writes |= writes
+            draws = state is not None and not torch.equal(state, torch.get_rng_state())
+            graph.add(call, reads, writes, draws)
         else:
-            self._born(new)
             self.launch(lambda: call(state), reads, writes, eager=True)
         return result
 
     def _born(self, value):
-        for storage in storages(tensors_in(value)).values() if not self.capture else ():
-            self.histories[storage._cdata] = History(storage, (self.stream, 0), self.stream)
+        for storage in storages(tensors_in(value)).values():
+            if self.capture:
+                self.capture.pool.nbytes += storage.nbytes()
+                if self.reserved() > self.memory:
+                    raise torch.OutOfMemoryError("out of memory")
+            else:
+                self.cached = max(self.cached, storage.nbytes())
+                self.histories[storage._cdata] = History(storage, (self.stream, 0), self.stream)
         return value
 
 

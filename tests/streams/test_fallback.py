@@ -10,6 +10,7 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+from sg.engine.executors.streams.cuda import Graph
 from sg.errors import StageError
 from sg.methods import Backprop, Frozen, RecurrentDNI, TwoNetworks, Worker
 from sg.models import TwoRates
@@ -25,7 +26,7 @@ from tests.streams.cases import (
     plain,
     train,
 )
-from tests.streams.simulated import Graph, SimulatedStreams
+from tests.streams.simulated import SimulatedStreams
 
 
 class Calls(nn.Module):
@@ -128,7 +129,8 @@ def test_a_long_delay_runs_eagerly():
     assert set(described["eager"].values()) == {"graphs take a delay of at most 16"}
 
 
-def test_a_failed_capture_loses_nothing(monkeypatch):
+@pytest.mark.parametrize("error", [RuntimeError, DeprecationWarning])
+def test_a_failed_capture_loses_nothing(error, monkeypatch):
     capturing, attempts = Graph.capturing, itertools.count()
 
     @contextmanager
@@ -136,11 +138,21 @@ def test_a_failed_capture_loses_nothing(monkeypatch):
         with capturing(graph, pool):
             yield
         if next(attempts) == 4:  # stage 1 of the second slot, with the first in flight
-            raise RuntimeError("out of memory")
+            raise error("refused")
 
     monkeypatch.setattr(Graph, "capturing", failing)
     described = assert_serial_result(SimulatedStreams(), noisy, batches(12), method=Frozen())
-    assert described["eager"] == {"stage 1 (up to 1)": "the capture failed: out of memory"}
+    assert described["eager"] == {"stage 1 (up to 1)": "the capture failed: refused"}
+
+
+def test_each_fallback_is_logged_once(caplog):
+    data = batches(7)
+    train(build(SimulatedStreams(), partial(plain, extra=hooked), data), data, jobs=[4, 3])
+    build(SimulatedStreams(), plain, data, delay=17).run(data[:4])
+    assert caplog.messages == [
+        "stage 1 (up to 1) runs without CUDA graphs: its Identity has hooks, which a graph would not call.",
+        "The stages run without CUDA graphs: graphs take a delay of at most 16.",
+    ]
 
 
 def test_a_change_between_jobs_is_captured_anew():

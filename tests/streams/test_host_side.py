@@ -1,6 +1,6 @@
 """What the host hands to a GPU and reads back from it."""
 
-import copy
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
@@ -8,9 +8,11 @@ import torch
 from torch import nn
 from torch.autograd.graph import get_gradient_edge
 
+from sg.engine.schedule import Op
 from sg.engine.stage import Stage
 from sg.methods import Backprop, Delayed, Frozen, Worker
-from tests.streams.cases import assert_same_state, assert_serial_result, batches, build, plain, train
+from sg.methods.delayed import _DelayedWorker
+from tests.streams.cases import assert_same_state, assert_serial_result, batches, build, plain
 from tests.streams.simulated import SimulatedStreams
 
 
@@ -77,13 +79,18 @@ def test_a_kept_output_does_not_tie_the_weights_to_the_callers_stream(steps_befo
     assert_same_state(engine, reference)
 
 
-def test_batches_in_flight_keep_their_gradients_across_jobs_and_a_load():
-    data = batches(8)
-    reference, engine = (
-        build(each, plain, data, method=Delayed()) for each in ("serial", SimulatedStreams())
-    )
-    train(engine, data[:4], jobs=[2, 2])
-    engine.load_state_dict(copy.deepcopy(engine.state_dict()))
-    train(engine, data[4:])
-    train(reference, data)
-    assert_same_state(engine, reference)
+def test_a_forward_pass_from_an_earlier_job_keeps_its_gradients():
+    class Late(_DelayedWorker):
+        def update_late(self, number, **message):
+            self.apply(number, update=self.differentiate(number, **message)["update"])
+            return {}
+
+    class LateBackward(Delayed):
+        def workers(self, stages, example):
+            return [Late(stage) for stage in stages]
+
+        def plan(self, turn):
+            return (*super().plan(turn)[:2], Op(0, "update_late", ("tape", "gradient"), lag=1))
+
+    executor, network = SimulatedStreams(graphs=False), partial(plain, 2)
+    assert_serial_result(executor, network, batches(6), jobs=[3, 3], method=LateBackward())

@@ -12,6 +12,7 @@ import pytest
 import torch
 from torch import nn
 
+from sg.benchmark.resources import close_and_measure_graphs
 from sg.engine.executors import Streams
 from sg.engine.job import Job
 from sg.methods import DNI, Backprop
@@ -67,6 +68,63 @@ def test_every_method_gives_the_serial_result_on_stalled_streams(stalls, path, g
 )
 def test_graphs_give_the_serial_result(stalls, options):
     assert assert_serial_result(Streams(), network, batches(40), **options)["eager"] == {}
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+@pytest.mark.parametrize("name", cases.ARCHITECTURES)
+def test_convolutions_attention_and_lstms_replay_and_resume(stalls, name, precision):
+    # Only attention needs asking: its backward pass is otherwise free to add in any order.
+    torch.use_deterministic_algorithms(name == "gpt")
+    try:
+        cases.assert_architecture_replays_and_resumes(
+            Streams, name, count=24, size=32, width=64, device="cuda", precision=precision
+        )
+    finally:
+        torch.use_deterministic_algorithms(False)
+
+
+def test_an_lstm_does_not_run_in_float16():
+    network, data, _ = cases.architecture("lstm", count=1, size=4, width=8)
+    engine, seen = build("serial", network, data, precision="bf16"), []
+    engine.model[0].register_forward_hook(lambda module, args, output: seen.append(output.dtype))
+    engine.run(data)
+    assert seen == [torch.float32]
+
+
+def test_fp32_convolutions_are_not_tf32():
+    torch.manual_seed(0)
+    layers, x = [nn.Conv2d(64, 64, 3), nn.Conv2d(64, 3, 3)], torch.randn(32, 64, 16, 16)
+    with torch.no_grad():
+        expected = nn.Sequential(*layers)(x)
+    engine = build("serial", lambda: layers, [(x, expected)], method=Backprop())
+    torch.testing.assert_close(engine.predict(x).cpu(), expected, rtol=0, atol=2e-5)
+
+
+def test_a_loader_may_refill_a_pinned_buffer():
+    data = batches(12)
+
+    def refilled(buffers):
+        for batch in data:
+            torch.cuda._sleep(3_000_000)
+            yield tuple(buffer.copy_(each) for buffer, each in zip(buffers, batch, strict=True))
+
+    reference, engine = (build(each, network, data) for each in ("serial", Streams()))
+    assert engine.run(refilled([each.pin_memory() for each in data[0]])) == reference.run(data)
+
+
+def test_a_kept_output_does_not_stop_the_capture():
+    data = batches(12)
+    engine = build(Streams(), network, data)
+    kept = engine.model(data[0][0].cuda())
+    engine.run(data)
+    assert kept.grad_fn is not None and engine.executor.describe()["eager"] == {}
+
+
+def test_closing_gives_the_graphs_memory_back():
+    data = batches(12)
+    engine = build(Streams(), network, data)
+    engine.run(data)
+    assert close_and_measure_graphs(engine) > 0
 
 
 def test_dropout_under_concurrent_replay():

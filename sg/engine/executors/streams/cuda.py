@@ -1,6 +1,7 @@
 """Every call to torch.cuda that the executor makes. The tests put a simulated device in its place."""
 
 import gc
+import inspect
 import warnings
 import weakref
 from collections.abc import Iterator, Sequence
@@ -26,6 +27,7 @@ _owners: "weakref.WeakValueDictionary[tuple[torch.device, int], object]" = weakr
 class Cuda:
     use = staticmethod(torch.cuda.set_stream)
     pool = staticmethod(torch.cuda.graph_pool_handle)
+    empty_cache = staticmethod(torch.cuda.empty_cache)
 
     def device(self, name: int | str | torch.device) -> torch.device:
         """The device with its index filled in."""
@@ -80,7 +82,10 @@ class Graph:
     def __init__(self, device: torch.device, draws: int) -> None:
         self._device = device
         self._default = torch.cuda.default_generators[device.index]
-        self._graph = torch.cuda.CUDAGraph()
+        # Where a graph reserves its generators' states ahead, it has room for only 8 unless told.
+        reserves = "num_rng_states" in inspect.signature(torch.cuda.CUDAGraph.__new__).parameters
+        options: dict[str, Any] = {"num_rng_states": draws + 1} if reserves else {}
+        self._graph = torch.cuda.CUDAGraph(**options)
         self.generators = [torch.Generator(device) for _ in range(draws)]
         self.replay, self.release = self._graph.replay, self._graph.reset
 
@@ -99,14 +104,16 @@ class Graph:
             spare = torch.Generator(self._device)
             spare.seed()
             contexts.enter_context(self.drawing(spare))
-            for generator in self.generators:
-                self._graph.register_generator_state(generator)
+            if torch.__version__ < "2.14":  # later ones register a generator at its first draw
+                for generator in self.generators:
+                    self._graph.register_generator_state(generator)
             # "thread_local" lets a data loader's thread go on pinning memory.
             self._graph.capture_begin(pool=pool, capture_error_mode="thread_local")
             contexts.callback(self._end, pool)
             # PyTorch then refuses a host read before CUDA sees it, which leaves the capture able to end.
+            # In 2.14 it would refuse a generator's first draw too, which waits for the default stream.
             contexts.callback(torch.cuda.set_sync_debug_mode, torch.cuda.get_sync_debug_mode())
-            torch.cuda.set_sync_debug_mode("error")
+            torch.cuda.set_sync_debug_mode("default" if self.generators else "error")
             yield
 
     @contextmanager

@@ -65,8 +65,6 @@ class Streams(Executor):
                 worker.memory = worker.stage.moved(worker.memory)
         if self._lanes is None or self._lanes.devices != devices:
             self._lanes = Lanes(self.cuda, devices, self.concurrent)
-        if self._workers is workers:  # a state was loaded, perhaps with batches in flight
-            claim_accumulators(workers)
         self._workers = workers
         self._graphs = Graphs(self._lanes, workers) if self.graphs else None
 

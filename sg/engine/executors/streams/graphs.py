@@ -1,5 +1,7 @@
 """Decides how each batch runs: eagerly, eagerly under watch, or from a slot of graphs."""
 
+import gc
+import logging
 from collections import Counter
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -17,6 +19,8 @@ from sg.trees import tensors_in
 
 if TYPE_CHECKING:
     from sg.methods.base import Worker
+
+log = logging.getLogger(__name__)
 
 # Each batch in flight holds its activations, and each ring holds several batches.
 MAX_LAG = 16
@@ -66,7 +70,9 @@ class Graphs:
         self._last_key: Hashable = None
 
     def refuse(self, stage: int, reason: str) -> None:
-        self.obstacles.setdefault(stage, reason)
+        if stage not in self.obstacles:
+            self.obstacles[stage] = reason
+            log.warning("%s runs without CUDA graphs: %s.", self._workers[stage].stage.name, reason)
         self.captured.discard(stage)
         self.stale |= stage in self._baked
 
@@ -83,11 +89,15 @@ class Graphs:
 
     def drop(self) -> None:
         # Left to the garbage collector, an old graph could free scratch memory under a newer one.
-        for slot in (slot for ring in self._rings.values() for slot in ring.slots):
-            for graph in slot.graphs:
-                graph.release()
+        graphs = [graph for ring in self._rings.values() for slot in ring.slots for graph in slot.graphs]
+        for graph in graphs:
+            graph.release()
         self.flights, self._rings, self._baked = {}, {}, {}
         self._last_key, self.stale = None, False
+        if graphs:
+            # A pool goes back only when the cache is emptied, and after its last tensor has been freed.
+            gc.collect()
+            self._lanes.cuda.empty_cache()
 
     def admit(self, job: Job, batch: int, plan: Plan, data: Messages) -> Slot | None:
         """Start a batch. The first of its kind runs unwatched, since it creates optimiser state."""
@@ -95,9 +105,9 @@ class Graphs:
         ring = self._rings.get(key)
         if ring is None and key == self._last_key and len(self._rings) < MAX_RINGS:
             if max(op.lag + (op.slack or 0) for op in plan) > MAX_LAG:
-                self.idle_reason = f"graphs take a delay of at most {MAX_LAG}"
+                self._stay_idle(f"graphs take a delay of at most {MAX_LAG}")
             elif any(tensor.requires_grad for tensor in tensors_in(data)):
-                self.idle_reason = "the batch requires a gradient"
+                self._stay_idle("the batch requires a gradient")
             else:
                 ring = self._rings[key] = Ring(plan)
         self._last_key = key
@@ -126,12 +136,19 @@ class Graphs:
 
     def reports(self) -> Iterator[Report]:
         for ring in self._rings.values():
-            for log in ring.logs.values():
-                yield from log.read()
+            for metrics in ring.logs.values():
+                yield from metrics.read()
+
+    def _stay_idle(self, reason: str) -> None:
+        if reason != self.idle_reason:
+            self.idle_reason = reason
+            log.warning("The stages run without CUDA graphs: %s.", reason)
 
     def _capture(self, job: Job, batch: int, ring: Ring, data: Messages) -> Slot | None:
         lanes, slot = self._lanes, Slot()
         ring.slots.append(slot)
+        # A capture can neither use nor free what eager steps have left in the cache.
+        lanes.cuda.empty_cache()
         for (_, stage, _), message in data.items():
             if stage not in self.obstacles:
                 slot.expect_batch(stage, blanks(message, lanes.devices[stage]))
@@ -146,7 +163,7 @@ class Graphs:
                     lanes.cuda.use(lanes.of[op.stage])
                     ring.logs[op] = MetricLog(take.metrics, lanes.devices[op.stage])
                 slot.capture(lanes, job, Task(op, batch), take, ring.logs.get(op))
-            except RuntimeError as error:
+            except Exception as error:  # the same work has just run eagerly, so it can go on that way
                 cause = str(error.__cause__ or error).partition("\n")[0]
                 self.refuse(op.stage, f"the capture failed: {cause}")
                 break

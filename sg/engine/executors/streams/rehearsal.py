@@ -79,7 +79,7 @@ def _standing_obstacle(stage: Stage) -> str | None:
             return "its backward pass recomputes or draws random numbers"
         for each in part.module.modules():
             if any(getattr(each, hooks) for hooks in HOOKS):
-                return f"a {type(each).__name__} has hooks, which a graph would not call"
+                return f"its {type(each).__name__} has hooks, which a graph would not call"
     return None
 
 
