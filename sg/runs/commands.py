@@ -6,6 +6,7 @@ import os
 import signal
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, replace
+from functools import partial
 from typing import Any
 
 from hydra._internal.hydra import Hydra
@@ -16,9 +17,10 @@ from omegaconf import DictConfig, OmegaConf
 from sg.errors import StageError, UsageError
 from sg.runs import Interrupted, compose, run
 from sg.runs.config.files import BUILT_IN
-from sg.runs.config.loader import PRIMARY, Loader, job_values
+from sg.runs.config.loader import PRIMARY, Loader, job_values, new_command
 from sg.runs.config.schema import to_config
 from sg.runs.folder import new_folder
+from sg.runs.migrations import latest_revision
 
 log = logging.getLogger("sg")
 
@@ -123,14 +125,16 @@ def _parser(module: str, description: str) -> argparse.ArgumentParser:
 
 def _multirun(overrides: list[str], config_dir: str | None) -> None:
     """Hydra's sweeper and launcher, with job n in out_dir/n."""
-    loader = Loader(config_dir)
+    loader = Loader(config_dir, latest_revision())
     if loader.load_configuration(PRIMARY, overrides, RunMode.MULTIRUN).out_dir is None:
         overrides = [f"hydra.sweep.dir='{new_folder('multirun')}'", *overrides]
-    Hydra("sg", loader).multirun(PRIMARY, _job, ["hydra.mode=MULTIRUN", *overrides])
+    Hydra("sg", loader).multirun(PRIMARY, partial(_job, config_dir), ["hydra.mode=MULTIRUN", *overrides])
 
 
-def _job(composed: DictConfig) -> float | None:
+def _job(config_dir: str | None, composed: DictConfig) -> float | None:
     """Returns the validation loss, for sweepers that minimise."""
-    summary = run(replace(to_config(job_values(composed)), out_dir=HydraConfig.get().runtime.output_dir))
+    hydra = HydraConfig.get()
+    config = to_config(job_values(composed), new_command(hydra.overrides.task, config_dir))
+    summary = run(replace(config, out_dir=hydra.runtime.output_dir))
     print(describe(summary))
     return summary.get("val_loss")

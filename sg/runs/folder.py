@@ -13,6 +13,7 @@ from filelock import FileLock, Timeout
 from omegaconf import OmegaConf
 
 from sg.errors import UsageError
+from sg.runs.migrations import stored_revision, upgraded
 from sg.runs.storage import FORMAT, require_format, to_json, write_atomically
 
 Row = dict[str, Any]
@@ -39,8 +40,11 @@ class RunFolder:
         self.path = Path(path).expanduser()
 
     def record(self) -> dict[str, Any] | None:
-        """The run's id, its config with every automatic choice filled in, and its data's fingerprint."""
-        return read_record(self.path / _RECORD)
+        """The run's id, its data's fingerprint, and its config with today's keys and every choice made."""
+        if (record := read_record(self.path / _RECORD)) is None:
+            return None
+        revision = stored_revision(record, self.path)
+        return record | {"revision": revision, "config": upgraded(record["config"], revision)}
 
     def summary(self) -> dict[str, Any] | None:
         return read_record(self.path / _SUMMARY)

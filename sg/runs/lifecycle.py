@@ -19,9 +19,10 @@ from sg.runs.folder import PLOT, RunFolder
 from sg.runs.launch import Launch
 from sg.runs.loggers import Logger
 from sg.runs.loop import Loop
+from sg.runs.migrations import latest_revision
 from sg.runs.plots import plot_curves
 from sg.runs.ranks import run_on_ranks
-from sg.runs.resume import continuing, require_same_data, with_choices
+from sg.runs.resume import continuing, require_same_data, with_choices, with_earlier_defaults
 from sg.runs.signals import Interrupted
 
 log = logging.getLogger(__name__)
@@ -29,6 +30,9 @@ Summary = dict[str, Any]
 
 
 def run_to_end(config: Config, show_progress: bool, plot: bool) -> Summary:
+    # Before the ranks part ways, since each builds its stages from its own config.
+    if config.out_dir is not None and (record := RunFolder(config.out_dir).record()):
+        config = with_earlier_defaults(config, record["revision"])
     config = replace(config, device=resolve_device(config.device))
     executor = build_executor(config)
     if isinstance(executor, Distributed):
@@ -66,11 +70,13 @@ def _run(config: Config, launch: Launch, show_progress: bool, plot: bool) -> Sum
         if finished_at:
             folder.archive_summary(finished_at)
         run_id = record["id"] if record else uuid.uuid4().hex[:12]
+        revision = config.command.revision if config.command else latest_revision()
         folder.write_record(
             {
                 "id": run_id,
                 "data_fingerprint": data.fingerprint,
                 "versions": {"sg": version("sg"), "torch": str(torch.__version__)},
+                "revision": record["revision"] if record else revision,
                 "config": asdict(config),
             }
         )

@@ -1,12 +1,17 @@
 """Whether a config may continue the run that a folder holds."""
 
 import json
+import logging
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
 from sg.errors import UsageError
-from sg.runs.config.schema import Config, flatten
+from sg.runs.config.loader import compose_command
+from sg.runs.config.schema import Config, flatten, to_config
+from sg.runs.migrations import ABSENT
+
+log = logging.getLogger(__name__)
 
 # Keys, or whole sections, that leave the trained weights as they are.
 FREE_TO_CHANGE = (
@@ -31,6 +36,29 @@ def with_choices(config: Config, *, kernels: str, horizon: int) -> Config:
         train=replace(train, kernels=kernels) if train.kernels == "auto" else train,
         lr_schedule=replace(rates, horizon=horizon) if rates.horizon is None else rates,
     )
+
+
+def with_earlier_defaults(config: Config, revision: int) -> Config:
+    """What the config's command gave at that revision. A value set on the config afterwards stays."""
+    if config.command is None or config.command.revision == revision:
+        return config
+    command = replace(config.command, revision=revision)
+    now, then = (asdict(compose_command(each)) for each in (config.command, command))
+    earlier = to_config(_merged(asdict(config), now, then), command)
+    if lines := differences(flatten(asdict(earlier)), flatten(asdict(config)), "the run", "a new run"):
+        log.info("\n".join(["The run keeps the defaults that it started with.", *lines]))
+    return earlier
+
+
+def _merged(given: Any, now: Any, then: Any) -> Any:
+    """`then`, with what `given` changes in `now`. The arguments of two `_target_`s are never mixed."""
+    if given == now:
+        return then
+    nodes = given, now, then
+    if not all(isinstance(node, dict) and node.get("_target_") == given.get("_target_") for node in nodes):
+        return given
+    merged = {key: _merged(*(node.get(key, ABSENT) for node in nodes)) for key in given | then}
+    return {key: value for key, value in merged.items() if value is not ABSENT}
 
 
 def continuing(config: Config, record: dict[str, Any], folder: Path) -> Config:

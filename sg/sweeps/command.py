@@ -10,6 +10,7 @@ from sg.reports.formats import show, terminal
 from sg.reports.report import build_report
 from sg.reports.selection import Criterion
 from sg.runs.commands import exit_status
+from sg.runs.migrations import latest_revision
 from sg.sweeps.folder import SweepFolder
 from sg.sweeps.launch import describe, launch
 from sg.sweeps.origin import portable_command
@@ -25,7 +26,9 @@ def sweep(arguments: Sequence[str]) -> int:
 
     def command() -> None:
         spec, folder = _read(options)
-        trials = plan(spec, options.config_dir)
+        if folder.revision < latest_revision():
+            log.info("%s keeps the defaults that it started with. A new out_dir gets today's.", folder.path)
+        trials = plan(spec, options.config_dir, folder.revision)
         if options.dry_run:
             show(describe(trials, folder))
             return

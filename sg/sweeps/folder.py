@@ -2,15 +2,17 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from sg.errors import UsageError
 from sg.runs import RunFolder
 from sg.runs.folder import exclusive, read_record
+from sg.runs.migrations import latest_revision, new_names, stored_revision
 from sg.runs.storage import FORMAT, to_json, write_atomically
 from sg.sweeps.spec import Spec
-from sg.sweeps.trials import Trial, identity
+from sg.sweeps.trials import Trial, identity, renamed
 
 MANIFEST, _ORIGINS = "sweep.json", "origins.json"
 
@@ -36,7 +38,27 @@ class SweepFolder:
         self.path = Path(path).expanduser()
 
     def manifest(self) -> dict[str, Any] | None:
-        return read_record(self.path / MANIFEST)
+        """With today's names for the keys."""
+        if (manifest := read_record(self.path / MANIFEST)) is None:
+            return None
+        own = [self._new_names(entry) for entry in manifest["trials"]]
+        shared = {old: new for names in own if names for old, new in names.items()}
+        for entry, names in zip(manifest["trials"], own, strict=True):
+            names = shared if names is None else names
+            entry["point"] = {renamed(key, names): value for key, value in entry["point"].items()}
+            entry["overrides"] = [renamed(override, names) for override in entry["overrides"]]
+        return manifest | {"tune": [renamed(key, shared) for key in manifest["tune"]]}
+
+    @cached_property
+    def revision(self) -> int:
+        """Of the sweep's first command. Trials that join later take its defaults, as they share its rows."""
+        manifest = read_record(self.path / MANIFEST)
+        return stored_revision(manifest, self.path) if manifest else latest_revision()
+
+    def _new_names(self, entry: dict[str, Any]) -> dict[str, str] | None:
+        """None for a trial that never started, and so has no config to go by."""
+        record = self.trial(entry["folder"]).record()
+        return new_names(record["config"], self.revision) if record else None
 
     def trial(self, name: str) -> TrialFolder:
         return TrialFolder(self.path / "trials" / name)
@@ -70,14 +92,22 @@ class SweepFolder:
             _slot(entry): entry
             for entry in (self.manifest() or {}).get("trials", [])
             if entry["point"].keys() == spec.axes.keys()
-            and entry["folder"].endswith(identity(spec, entry["point"], entry["seed"]))
+            and entry["folder"].endswith(
+                identity(spec, entry["point"], entry["seed"], self._new_names(entry) or {})
+            )
             and ("seed" in spec.axes or entry["seed"] == trials[0].config.seed)
             and self.trial(entry["folder"]).is_finished()
         }
         if earlier.keys() - listed.keys():
             entries = list((earlier | listed).values())
         tune = list(dict.fromkeys([*spec.tune, *spec.space]))
-        manifest = {"format": FORMAT, "tune": tune, "select": spec.select, "trials": entries}
+        manifest = {
+            "format": FORMAT,
+            "revision": self.revision,
+            "tune": tune,
+            "select": spec.select,
+            "trials": entries,
+        }
         write_atomically(self.path / MANIFEST, to_json(manifest, indent=1))
 
 

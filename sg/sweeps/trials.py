@@ -5,13 +5,15 @@ import math
 import re
 from collections.abc import Iterable
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from functools import cache
 from itertools import product
 from random import Random
 
 from sg.errors import UsageError, unknown
-from sg.runs import Config, compose
+from sg.runs import Config
+from sg.runs.config.loader import compose_command, new_command
+from sg.runs.migrations import latest_revision, new_names
 from sg.runs.resume import FREE_TO_CHANGE
 from sg.sweeps.grammar import MAX_TRIALS, plain
 from sg.sweeps.spec import VARIANT, Settings, Spec
@@ -41,14 +43,18 @@ def digest(overrides: Iterable[str]) -> str:
     return hashlib.sha256("\n".join(sorted(overrides)).encode()).hexdigest()[:10]
 
 
-def plan(spec: Spec, config_dir: str | None) -> list[Trial]:
-    """Raises `UsageError` if any one trial's config is wrong."""
+def plan(spec: Spec, config_dir: str | None, revision: int | None = None) -> list[Trial]:
+    """With the defaults of a stored sweep's `revision`. Raises `UsageError` if any one config is wrong."""
+    revision = latest_revision() if revision is None else revision
+
+    def compose(overrides: list[str]) -> Config:
+        return compose_command(replace(new_command(overrides, config_dir), revision=revision))
 
     @cache
     def for_any_seed(overrides: tuple[str, ...]) -> Config | None:
         """Composing takes as long as a short trial, so seeds share it unless `${seed}` is used."""
         with suppress(UsageError):
-            config = compose([*overrides, f"seed={_MARKED_SEED}"], config_dir)
+            config = compose([*overrides, f"seed={_MARKED_SEED}"])
             if repr(config).count(str(_MARKED_SEED)) == 1:
                 return config
         return None
@@ -61,10 +67,11 @@ def plan(spec: Spec, config_dir: str | None) -> list[Trial]:
             if seed.isdecimal() and (shared := for_any_seed(others)):
                 config = replace(shared, seed=int(seed))
             else:
-                config = compose(list(overrides.values()), config_dir)
+                config = compose(list(overrides.values()))
         except UsageError as error:
             raise UsageError(f"{error}\nNo trial was started. In: {' '.join(overrides.values())}") from error
-        trials.append(Trial(point, overrides, identity(spec, point, config.seed), config))
+        names = new_names(asdict(config), revision)
+        trials.append(Trial(point, overrides, identity(spec, point, config.seed, names), config))
     return trials
 
 
@@ -95,13 +102,24 @@ def overrides_at(spec: Spec, point: Point) -> dict[str, str]:
     return {key: setting.override(setting.values[0]) for key, setting in fixed.items()} | swept
 
 
-def identity(spec: Spec, point: Point, seed: int) -> str:
-    """The same for the same overrides, in any order. Logging and the like count only where they are swept."""
+def identity(spec: Spec, point: Point, seed: int, names: dict[str, str]) -> str:
+    """The same for the same overrides, in any order. Logging and the like count only where they are swept.
+
+    `names` has the keys that were renamed since the sweep began, which count under their former names.
+    """
+    former = {new: old for old, new in names.items()}
     compared = {*point, *_variant(spec, point)}
     overrides = overrides_at(spec, point) | {"seed": f"seed={seed}"}
     return digest(
-        override.lstrip("+") for key, override in overrides.items() if key in compared or shapes_results(key)
+        renamed(override, former).lstrip("+")
+        for key, override in overrides.items()
+        if key in compared or shapes_results(key)
     )
+
+
+def renamed(override: str, names: dict[str, str]) -> str:
+    key = override.lstrip("+~").partition("=")[0]
+    return override.replace(key, names.get(key, key), 1)
 
 
 def shapes_results(key: str) -> bool:

@@ -112,7 +112,7 @@ def test_random_draws_are_repeatable_and_on_their_scale():
 def test_a_trial_is_known_by_what_shapes_its_result():
     def known_as(*overrides):
         spec = typed(*overrides)
-        return [identity(spec, point, int(point.get("seed", 0))) for point in points(spec)]
+        return [identity(spec, point, int(point.get("seed", 0)), {}) for point in points(spec)]
 
     [first] = known_as("optim.lr=1e-3", "method=dni")
     assert known_as("method=dni,local", "seed=0,1", "optim.lr=0.001", "logger=wandb")[0] == first

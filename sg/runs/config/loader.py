@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any, cast
 
@@ -16,6 +16,7 @@ from hydra.core.default_element import ResultDefault
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Override, OverrideType
 from hydra.core.utils import setup_globals
+from hydra.plugins.config_source import ConfigResult
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf, open_dict
 
@@ -23,19 +24,32 @@ from sg.errors import UsageError, unknown
 from sg.runs.config.components import check_component, check_function
 from sg.runs.config.files import BUILT_IN, ConfigFolder, is_experiment
 from sg.runs.config.messages import as_usage_errors
-from sg.runs.config.schema import COMPONENTS, CUT_RULES, GROUPS, Config, Node, flatten, to_config
+from sg.runs.config.schema import COMPONENTS, CUT_RULES, GROUPS, Command, Config, Node, flatten, to_config
+from sg.runs.migrations import latest_revision, upgraded, with_defaults_of
 
 log = logging.getLogger(__name__)
 PRIMARY = "config"
+_BUILT_IN_PROVIDER = "main"
 
 
 def compose(overrides: Sequence[str] = (), config_dir: str | Path | None = None) -> Config:
     """The checked config for command-line overrides. `config_dir` holds the user's own groups."""
-    for override in overrides:
+    return compose_command(new_command(overrides, config_dir))
+
+
+def new_command(overrides: Sequence[str], config_dir: str | Path | None) -> Command:
+    folder = None if config_dir is None else Path(config_dir).absolute()
+    return Command(tuple(overrides), folder, latest_revision())
+
+
+def compose_command(command: Command) -> Config:
+    for override in command.overrides:
         if override.lstrip("+~").startswith(("hydra.", "hydra/")) and "hydra.searchpath=" not in override:
             raise UsageError(f"'{override}' only applies with --multirun. A run's folder is set by out_dir.")
-    composed = Loader(config_dir).load_configuration(PRIMARY, list(overrides), RunMode.RUN)
-    return to_config(job_values(composed))
+    loader = Loader(command.config_dir, command.revision)
+    composed = loader.load_configuration(PRIMARY, list(command.overrides), RunMode.RUN)
+    # The user's own file for a built-in `_target_` lacks the arguments that were added since.
+    return to_config(upgraded(job_values(composed), command.revision), command)
 
 
 def job_values(composed: DictConfig) -> Node:
@@ -43,10 +57,25 @@ def job_values(composed: DictConfig) -> Node:
     return cast(Node, OmegaConf.to_container(job, resolve=True, throw_on_missing=True))
 
 
+class _FolderAtRevision(ConfigFolder):
+    def __init__(self, provider: str, path: str, revision: int) -> None:
+        super().__init__(provider, path)
+        self._revision = revision
+
+    def load_config(self, config_path: str) -> ConfigResult:
+        loaded = super().load_config(config_path)
+        if self.provider != _BUILT_IN_PROVIDER or self._revision == latest_revision():
+            return loaded
+        today = cast(Node, OmegaConf.to_container(loaded.config))
+        earlier = with_defaults_of(self._revision, config_path.removesuffix(".yaml"), today)
+        return replace(loaded, config=OmegaConf.create(earlier))
+
+
 class Loader(ConfigLoaderImpl):
     """Checks each config that it composes, so `--multirun` refuses a bad job before it starts any."""
 
-    def __init__(self, config_dir: str | Path | None = None) -> None:
+    def __init__(self, config_dir: str | Path | None, revision: int) -> None:
+        self._revision = revision
         version.setbase("1.3")
         setup_globals()
         search_path = create_config_search_path(str(BUILT_IN))
@@ -79,7 +108,11 @@ class Loader(ConfigLoaderImpl):
     ) -> tuple[list[Override], CachingConfigRepository]:
         parsed, repo = super()._parse_overrides_and_create_caching_repo(config_name, overrides)
         sources = repo.get_sources()
-        sources[:] = [ConfigFolder(s.provider, s.path) if s.scheme() == "file" else s for s in sources]
+        sources[:] = [
+            _FolderAtRevision(s.provider, s.path, self._revision) if s.scheme() == "file" else s
+            for s in sources
+        ]
+        repo.cache.clear()  # Hydra has read the primary config with its own reader
         for override in parsed:
             key = override.key_or_group
             if key in GROUPS and (override.is_delete() or override.value() is None):
@@ -134,7 +167,7 @@ class Loader(ConfigLoaderImpl):
                     f"In {path}, '{group}:' needs keys under it. To choose an option, "
                     f"put '- override /{group}: {body[group] or 'NAME'}' under 'defaults:'."
                 )
-        return body, loaded.provider == "main"
+        return body, loaded.provider == _BUILT_IN_PROVIDER
 
     def _drop_settings_of_swapped_groups(self, path: str, body: Node, chosen: dict[str, str]) -> None:
         """An experiment's settings for a group belong to the option that it was written for."""

@@ -2,8 +2,9 @@
 
 import math
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, fields, is_dataclass
-from typing import Any
+from dataclasses import InitVar, dataclass, fields, is_dataclass, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from omegaconf import OmegaConf
 
@@ -56,6 +57,15 @@ class RateSchedule:
     factor: float
 
 
+@dataclass(frozen=True)
+class Command:
+    """What a config was composed from, so that it can be composed again with a stored run's defaults."""
+
+    overrides: tuple[str, ...]
+    config_dir: Path | None
+    revision: int
+
+
 @dataclass
 class Config:
     seed: int
@@ -75,6 +85,13 @@ class Config:
     metrics: Node
     executor: Node
     logger: Node
+    if TYPE_CHECKING:  # mypy does not let an InitVar be an attribute
+        command: Command | None = None
+    else:
+        command: InitVar[Command | None] = None  # no setting: `replace` keeps it, and `asdict` leaves it out
+
+        def __post_init__(self, command: Command | None) -> None:
+            self.command = command
 
 
 RANGES = {
@@ -110,7 +127,7 @@ def flatten(node: Mapping[Any, Any], prefix: str = "") -> Node:
     return flat
 
 
-def to_config(values: Node) -> Config:
+def to_config(values: Node, command: Command | None = None) -> Config:
     """Check plain values against the schema."""
     arguments = flatten({group: values[group] for group in COMPONENTS if group in values})
     _check_keys(Config, values, "", [*_keys(Config), *arguments])
@@ -134,7 +151,7 @@ def to_config(values: Node) -> Config:
         raise UsageError(f"metrics.{taken[0]} has the name of a built-in metric. Give it another.")
     if config.out_dir == "":
         raise UsageError("out_dir is empty. Name a folder, or leave it out to get a new one.")
-    return config
+    return replace(config, command=command)
 
 
 def _keys(schema: Any, prefix: str = "") -> Iterator[str]:
