@@ -1,4 +1,4 @@
-"""A run under torchrun. Rank 0 runs it as a single process would, and the others only lend their stages."""
+"""A run under torchrun. Rank 0 runs it as a single process would, and the others only run their stages."""
 
 import json
 import os
@@ -13,9 +13,9 @@ import torch
 
 from sg.data import Data
 from sg.engine import Engine
+from sg.engine.executors.distributed.control_plane import ControlPlane
 from sg.engine.executors.distributed.executor import CLOSE, RUN, Distributed
-from sg.engine.executors.distributed.joining import launch_store
-from sg.engine.executors.distributed.team import Team
+from sg.engine.executors.distributed.rendezvous import launch_store
 from sg.errors import UsageError
 from sg.kernels import resolve_kernels
 from sg.runs.assembly import build_data, build_engine
@@ -33,22 +33,22 @@ def run_on_ranks(
     config: Config, executor: Distributed, lead: Callable[[Config, Launch], dict[str, Any]]
 ) -> dict[str, Any]:
     """Every rank returns the summary, or raises the same kind of error."""
-    with executor.connected() as team:
+    with executor.connected() as control:
         if config.device == "cuda":
             config = replace(config, device=_own_gpu())
         if config.device != "cpu":
             torch.cuda.set_device(config.device)
-        _require_one_config(config, team)
+        _require_one_config(config, control)
         outcome: Any = None
-        if team.rank:
-            _follow(config, executor, team)
+        if control.rank:
+            _follow(config, executor, control)
         else:
-            launch = _Leading(executor, team)
+            launch = _Leading(executor, control)
             try:
                 outcome = lead(replace(config, out_dir=config.out_dir or launch.earlier_folder()), launch)
             except Interrupted as stop:
                 outcome = int(stop.signal_number), str(stop)
-        outcome = team.meet(_REPORT, outcome)[0]
+        outcome = control.all_gather(_REPORT, outcome)[0]
     if isinstance(outcome, tuple):
         raise Interrupted(*outcome)
     return outcome
@@ -65,16 +65,16 @@ def _own_gpu() -> str:
 
 
 class _Leading(Launch):
-    def __init__(self, executor: Distributed, team: Team) -> None:
+    def __init__(self, executor: Distributed, control: ControlPlane) -> None:
         super().__init__(executor)
-        self._team = team
+        self._control = control
         self._folder_key = f"folder/{os.environ.get('TORCHELASTIC_RUN_ID')}/{next(_runs_of_this_process)}"
-        team.handlers["signal"] = lambda _, number: setattr(self.stop, "signal_number", number)
+        control.handlers["signal"] = lambda _, number: setattr(self.stop, "signal_number", number)
 
     def engine(self, config: Config, data: Data) -> Engine:
         assert config.lr_schedule.horizon is not None
         kernels = resolve_kernels(config.train.kernels, torch.device(config.device), config.train.precision)
-        self._team.meet(_CHOOSE, {"kernels": kernels, "horizon": config.lr_schedule.horizon})
+        self._control.all_gather(_CHOOSE, {"kernels": kernels, "horizon": config.lr_schedule.horizon})
         return super().engine(with_choices(config, kernels=kernels, horizon=config.lr_schedule.horizon), data)
 
     def new_folder(self) -> Path:
@@ -89,29 +89,31 @@ class _Leading(Launch):
 
 
 class _ForwardedStop(StopRequest):
-    def __init__(self, team: Team) -> None:
+    def __init__(self, control: ControlPlane) -> None:
         super().__init__()
-        self._team = team
+        self._control = control
 
     def _receive(self, number: int, frame: object) -> None:
         super()._receive(number, frame)
-        self._team.post(0, "signal", int(number))
+        self._control.post(0, "signal", int(number))
 
 
-def _follow(config: Config, executor: Distributed, team: Team) -> None:
-    if team.next_purpose() == _REPORT:  # the run was already finished
+def _follow(config: Config, executor: Distributed, control: ControlPlane) -> None:
+    if control.next_purpose() == _REPORT:  # the run was already finished
         return
-    config = with_choices(config, **team.meet(_CHOOSE)[0])
-    with closing(build_engine(config, build_data(config), executor)) as engine, _ForwardedStop(team):
-        while (purpose := team.next_purpose()) != CLOSE:
+    config = with_choices(config, **control.all_gather(_CHOOSE)[0])
+    with closing(build_engine(config, build_data(config), executor)) as engine, _ForwardedStop(control):
+        while (purpose := control.next_purpose()) != CLOSE:
             if purpose == RUN:
                 engine.run(())
             else:
                 engine.load_state_dict({})
 
 
-def _require_one_config(config: Config, team: Team) -> None:
-    first, *others = (flatten(json.loads(each)) for each in team.meet("compare", json.dumps(asdict(config))))
+def _require_one_config(config: Config, control: ControlPlane) -> None:
+    first, *others = (
+        flatten(json.loads(each)) for each in control.all_gather("compare", json.dumps(asdict(config)))
+    )
     for rank, theirs in enumerate(others, 1):
         if lines := differences(first, theirs, "rank 0", f"rank {rank}"):
             raise UsageError("\n".join(["Every rank must be given the same settings.", *lines]))

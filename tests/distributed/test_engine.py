@@ -14,7 +14,7 @@ from torch import nn
 import sg
 from sg import methods
 from sg.engine.executors import Distributed
-from sg.engine.executors.distributed.freight import Freight
+from sg.engine.executors.distributed.nccl_transport import NcclTransport
 from tests.networks import EVERY_METHOD, assert_same_weights, batches, engine_for, network
 
 DATA = [(x[: 8 - index % 3], y[: 8 - index % 3]) for index, (x, y) in enumerate(batches(11))]
@@ -52,10 +52,10 @@ def through_a_file(state):
 class InFixedOrder(Distributed):
     """The path that GPUs take, with gloo's blocking sends and receives in place of NCCL's."""
 
-    def _freight_for(self, team, device):
-        store = dist.PrefixStore("freight", team.store)
-        return Freight(
-            team, dist.ProcessGroupGloo(store, team.rank, team.size, timedelta(seconds=30)), device
+    def _transport_for(self, control, device):
+        store = dist.PrefixStore("transport", control.store)
+        return NcclTransport(
+            control, dist.ProcessGroupGloo(store, control.rank, control.size, timedelta(seconds=30)), device
         )
 
 

@@ -6,8 +6,8 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from sg.engine.executors.distributed.freight import Freight
-from sg.engine.executors.distributed.shift import Shift
+from sg.engine.executors.distributed.nccl_transport import NcclTransport
+from sg.engine.executors.distributed.rank_runner import RankRunner
 from sg.engine.job import Tick
 from sg.engine.schedule import Op, Task
 from sg.errors import UsageError
@@ -31,7 +31,7 @@ def lone_rank():
 
 
 def test_the_transfer_thread_uses_the_ranks_gpu(device_of_thread):
-    Freight(lone_rank(), SimpleNamespace(shutdown=lambda: None), GPU).close()
+    NcclTransport(lone_rank(), SimpleNamespace(shutdown=lambda: None), GPU).close()
     assert list(device_of_thread.values()) == [GPU] and "MainThread" not in device_of_thread
 
 
@@ -45,7 +45,7 @@ def test_the_stages_thread_uses_the_ranks_gpu(device_of_thread):
         perform=lambda *_: seen.append(device_of_thread.get(threading.current_thread().name)) or {},
         require_finite_weights=lambda *_: None,
     )
-    runner = Shift(job, lone_rank(), [0], None)
+    runner = RankRunner(job, lone_rank(), [0], None)
     with runner.working():
         runner.begin(Tick({}, [Task(Op(0, "train"), 0)]))
         runner.finish()

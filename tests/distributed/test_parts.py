@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 from sg.engine.executors import Distributed, distributed
 from sg.engine.executors.distributed.balance import owners_of
-from sg.engine.executors.distributed.wire import packed, put_together, take_apart, unpacked
+from sg.engine.executors.distributed.wire import flatten, packed, unflatten, unpacked
 from sg.errors import UsageError
 from sg.runs import compose, run
 
@@ -79,10 +79,10 @@ def test_other_objects_are_refused(value):
 
 @pytest.mark.parametrize(("module", "name"), [("fractions", "Fraction"), ("not_imported", "Record")])
 def test_only_known_record_classes_are_rebuilt(module, name):
-    outline = json.loads(json.dumps(take_apart(Record(1))[0]))
+    outline = json.loads(json.dumps(flatten(Record(1))[0]))
     outline[1:3] = module, name
     with pytest.raises(UsageError, match="no named tuple or dataclass"):
-        put_together(outline, [])
+        unflatten(outline, [])
 
 
 @given(st.lists(st.integers(0, 100), min_size=1, max_size=7), st.integers(1, 7))

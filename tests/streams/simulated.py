@@ -96,7 +96,7 @@ class History:
     write: tuple
     home: Stream | None = None
     reads: dict = field(default_factory=dict)
-    lent: set = field(default_factory=set)
+    recorded: set = field(default_factory=set)
 
 
 class SimulatedGPU(TorchDispatchMode):
@@ -117,7 +117,7 @@ class SimulatedGPU(TorchDispatchMode):
     def device(self, name):
         return torch.device("cpu")
 
-    def holds(self, tensor):
+    def is_on_device(self, tensor):
         return True
 
     def streams(self, device, count, owner):
@@ -133,8 +133,8 @@ class SimulatedGPU(TorchDispatchMode):
     def event(self, timing=False):
         return Event(self)
 
-    def lend(self, tensor, stream):
-        self._history(tensor.untyped_storage()).lent.add(stream)
+    def record_stream(self, tensor, stream):
+        self._history(tensor.untyped_storage()).recorded.add(stream)
 
     def pool(self):
         self.pools.append(Pool())
@@ -149,8 +149,8 @@ class SimulatedGPU(TorchDispatchMode):
         """The bytes of the graphs' pools, and of the largest block that eager work has left cached."""
         return self.cached + sum(pool.nbytes for pool in self.pools)
 
-    def graph(self, device, draws):
-        return cuda.Graph(device, draws)
+    def graph(self, device, rng_calls):
+        return cuda.Graph(device, rng_calls)
 
     def fail(self, message):
         self.faults.append(message)
@@ -192,7 +192,7 @@ class SimulatedGPU(TorchDispatchMode):
             earlier = [history.write, *(history.reads.items() if key in writes else ())]
             if any(stream.clock.get(other, 0) < time for other, time in earlier):
                 self.fail("two streams race")
-            if eager and history.home not in (None, stream) and stream not in history.lent:
+            if eager and history.home not in (None, stream) and stream not in history.recorded:
                 self.fail("the allocator was not told of a use on another stream")
             if key in writes:
                 history.write, history.reads = (stream, stream.queued), {}

@@ -74,7 +74,7 @@ def hidden_counter():
         (lambda: Calls(partial(checkpoint, nn.Dropout(), use_reentrant=False)), "backward pass recomputes"),
     ],
 )
-def test_an_obstacle_is_found_and_named(extra, reason):
+def test_a_reason_to_run_eagerly_is_found_and_named(extra, reason):
     executor = SimulatedStreams()
     described = assert_serial_result(executor, partial(plain, extra=extra), batches(6), method=Backprop())
     assert list(described["eager"]) == ["stage 1 (up to 1)"]

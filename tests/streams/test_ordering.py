@@ -147,7 +147,7 @@ def faults_without(deletes, jobs=(5,), **options):
 def test_deleting_any_wait_for_a_message_is_caught():
     intact = faults_without(lambda site, index: False)
     assert not intact.faults and intact.replays
-    assert set(intact.waits) == {"open", "_receive", "reach_mark"}
+    assert set(intact.waits) == {"open", "_receive", "wait_for_oldest"}
     for victim in range(intact.waits.count("_receive")):
         assert faults_without(lambda *wait, victim=victim: wait == ("_receive", victim)).faults, victim
 
@@ -160,16 +160,16 @@ def test_deleting_the_wait_for_the_caller_is_caught():
 
 def test_deleting_the_hosts_waits_is_caught():
     options = {"jobs": [9], "method": Frozen()}
-    last = faults_without(lambda site, index: False, **options).waits.count("reach_mark") - 4
-    early = faults_without(lambda site, index: site == "reach_mark" and index < last, **options)
+    last = faults_without(lambda site, index: False, **options).waits.count("wait_for_oldest") - 4
+    early = faults_without(lambda site, index: site == "wait_for_oldest" and index < last, **options)
     assert early.faults == ["two streams race"]
-    late = faults_without(lambda site, index: site == "reach_mark" and index >= last, **options)
+    late = faults_without(lambda site, index: site == "wait_for_oldest" and index >= last, **options)
     assert late.faults == ["the job ended before its streams"]
 
 
 def test_not_telling_the_allocator_is_caught():
     executor, data = SimulatedStreams(), batches(1)
-    executor.cuda.lend = lambda tensor, stream: None
+    executor.cuda.record_stream = lambda tensor, stream: None
     with pytest.raises(StageError, match="allocator"):
         build(executor, plain, data).run(data)
 

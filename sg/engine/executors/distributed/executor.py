@@ -10,12 +10,12 @@ import torch.distributed as dist
 
 from sg.engine.executors.base import Executor
 from sg.engine.executors.distributed.balance import owners_of
-from sg.engine.executors.distributed.freight import Freight
-from sg.engine.executors.distributed.joining import rank_and_size
-from sg.engine.executors.distributed.mirror import Mirror
+from sg.engine.executors.distributed.control_plane import ControlPlane
+from sg.engine.executors.distributed.nccl_transport import NcclTransport
+from sg.engine.executors.distributed.rank_runner import RankRunner
+from sg.engine.executors.distributed.remote_stages import RemoteStageCache
+from sg.engine.executors.distributed.rendezvous import rank_and_size
 from sg.engine.executors.distributed.roles import Leader, follow
-from sg.engine.executors.distributed.shift import Shift
-from sg.engine.executors.distributed.team import Team
 from sg.engine.executors.distributed.wire import loaded, saved
 from sg.engine.job import Job
 from sg.errors import UsageError
@@ -47,20 +47,20 @@ class Distributed(Executor):
         self.rank, self.ranks = rank_and_size()
         self.stopped = False
         """Whether any rank's `stop` was true during the last run. It is the same on all ranks."""
-        self._team: Team | None = None
-        self._freight: Freight | None = None
-        self._lent = self._attached = False
+        self._control: ControlPlane | None = None
+        self._transport: NcclTransport | None = None
+        self._kept_open = self._attached = False
 
     @contextmanager
-    def connected(self) -> Iterator[Team]:
+    def connected(self) -> Iterator[ControlPlane]:
         """Connect the ranks before there is an engine, and beyond its end. An error here ends them all."""
-        team, self._lent = self._connect(), True
+        control, self._kept_open = self._connect(), True
         try:
-            with self._failing_together():
-                yield team
+            with self._propagating_errors():
+                yield control
         finally:
-            self._lent = False
-            team.leave()
+            self._kept_open = False
+            control.close()
 
     def prepare(self, costs: Sequence[float], settings: dict[str, Any]) -> None:
         if settings["timing_decides"]:
@@ -71,9 +71,9 @@ class Distributed(Executor):
                 "Cut it in more places, or start fewer ranks."
             )
         self._delay = settings["delay"]
-        team = self._connect()
-        with self._failing_together():
-            proposals = team.meet("build an engine", (settings, owners_of(costs, self.ranks)))
+        control = self._connect()
+        with self._propagating_errors():
+            proposals = control.all_gather("build an engine", (settings, owners_of(costs, self.ranks)))
             first, self._owners = proposals[0]
             for rank, (theirs, _) in enumerate(proposals):
                 if differing := [key for key in first if first[key] != theirs[key]]:
@@ -82,26 +82,26 @@ class Distributed(Executor):
                     )
 
     def attach(self, workers: Sequence["Worker"]) -> None:
-        team = self._connect()
-        with self._failing_together():
-            self._freight = self._freight or self._freight_for(team, workers[0].stage.part.device)
-        self._mirror = Mirror(team, workers, self._owners)
+        control = self._connect()
+        with self._propagating_errors():
+            self._transport = self._transport or self._transport_for(control, workers[0].stage.part.device)
+        self._remote_stages = RemoteStageCache(control, workers, self._owners)
         self._attached = True
 
     def run(self, job: Job) -> None:
         if not self._attached:
-            raise UsageError("The engine is closed, and its ranks have parted.")
-        team = self._connect()
-        with self._failing_together():
-            stopped = any(team.meet(RUN, bool(self.rank and job.feed.stop and job.feed.stop())))
-            self._mirror.outdate(job.mailbox)
-            shift = Shift(job, team, self._owners, (self._freight or team).post)
-            with shift.working():
-                self.stopped = follow(shift) if self.rank else Leader(shift, self._delay, stopped).run()
+            raise UsageError("The engine is closed, and its ranks have disconnected.")
+        control = self._connect()
+        with self._propagating_errors():
+            stopped = any(control.all_gather(RUN, bool(self.rank and job.feed.stop and job.feed.stop())))
+            self._remote_stages.invalidate(job.mailbox)
+            runner = RankRunner(job, control, self._owners, (self._transport or control).post)
+            with runner.working():
+                self.stopped = follow(runner) if self.rank else Leader(runner, self._delay, stopped).run()
 
     def refresh(self, everything: bool = False) -> None:
         try:
-            self._mirror.refresh(everything)
+            self._remote_stages.refresh(everything)
         except BaseException:
             self._has_raised = True
             raise
@@ -109,21 +109,21 @@ class Distributed(Executor):
     @contextmanager
     def borrowing(self) -> Iterator[None]:
         self.refresh()
-        with self._mirror.lock:
+        with self._remote_stages.lock:
             yield
 
     def agreed(self, state: Any) -> Any:
-        if self._team is not None and self._team.error is not None and not self._lent:
+        if self._control is not None and self._control.error is not None and not self._kept_open:
             self._disconnect()
-        team = self._connect()
-        with self._failing_together():
-            content = team.meet(LOAD, None if self.rank else saved(state))[0]
+        control = self._connect()
+        with self._propagating_errors():
+            content = control.all_gather(LOAD, None if self.rank else saved(state))[0]
             return loaded(content) if self.rank else state
 
     def describe(self) -> dict[str, Any]:
         return {
             "name": self.name,
-            "backend": "nccl" if self._freight else "gloo",
+            "backend": "nccl" if self._transport else "gloo",
             "rank_of_stage": self._owners,
         }
 
@@ -132,44 +132,46 @@ class Distributed(Executor):
         if not self._attached:
             return
         self._attached = False
-        team = self._connect()
+        control = self._connect()
         try:
             if not self._has_raised:
                 self.refresh(everything=True)
                 # The ranks that wanted something else raise the error. This one has all that it needs.
                 with suppress(UsageError):
-                    team.meet(CLOSE)
+                    control.all_gather(CLOSE)
         finally:
             self._disconnect()
 
-    def _freight_for(self, team: Team, device: torch.device) -> Freight | None:
+    def _transport_for(self, control: ControlPlane, device: torch.device) -> NcclTransport | None:
         if device.type != "cuda":
             return None
         if device.index is None:
             raise UsageError("Give each rank a GPU of its own: device=f\"cuda:{os.environ['LOCAL_RANK']}\".")
-        gpus = team.meet("compare GPUs", str(torch.cuda.get_device_properties(device).uuid))
+        gpus = control.all_gather("compare GPUs", str(torch.cuda.get_device_properties(device).uuid))
         if len(set(gpus)) < len(gpus):
             raise UsageError("Two ranks are on one GPU, which NCCL refuses. Start one rank for each GPU.")
         options = dist.ProcessGroupNCCL.Options()
         options._timeout = timedelta(seconds=self.timeout)
-        store = dist.PrefixStore("nccl", team.store)
-        return Freight(team, dist.ProcessGroupNCCL(store, team.rank, team.size, options), device)
+        store = dist.PrefixStore("nccl", control.store)
+        return NcclTransport(
+            control, dist.ProcessGroupNCCL(store, control.rank, control.size, options), device
+        )
 
-    def _connect(self) -> Team:
-        if self._team is None:
-            self._team, self._has_raised = Team(self.timeout), False
-        return self._team
+    def _connect(self) -> ControlPlane:
+        if self._control is None:
+            self._control, self._has_raised = ControlPlane(self.timeout), False
+        return self._control
 
     def _disconnect(self) -> None:
-        if self._freight is not None:
-            self._freight.close()
-            self._freight = None
-        if self._team is not None and not self._lent:
-            self._team.leave()
-            self._team = None
+        if self._transport is not None:
+            self._transport.close()
+            self._transport = None
+        if self._control is not None and not self._kept_open:
+            self._control.close()
+            self._control = None
 
     @contextmanager
-    def _failing_together(self) -> Iterator[None]:
+    def _propagating_errors(self) -> Iterator[None]:
         try:
             yield
         except BaseException as error:

@@ -16,10 +16,10 @@ from torch import Tensor
 from sg.engine.executors.distributed.wire import packed, packet_length, unpacked
 
 # Gloo sends nothing until it hears of a matching receive, and takes any message that is not too long for it.
-# So many receives of one size are posted ahead, and a letter of any size crosses the link with no round trip.
+# So many receives of one size are posted ahead, and a message of any size crosses with no round trip.
 _FRAME_BYTES = 2**19
 _POSTED_FRAMES = 64
-_BEATS_PER_TIMEOUT = 6
+_HEARTBEATS_PER_TIMEOUT = 6
 
 
 class Link:
@@ -57,28 +57,28 @@ class Link:
         for thread in self._threads:
             thread.start()
 
-    def post(self, letter: Any) -> None:
-        """Never blocks, so a signal handler may call it. None is the last letter."""
-        self._outbox.put(letter)
+    def post(self, message: Any) -> None:
+        """Never blocks, so a signal handler may call it. None is the last message."""
+        self._outbox.put(message)
 
     def join(self) -> None:
-        """Wait until both ends have sent their last letter, or the connection has broken."""
+        """Wait until both ends have sent their last message, or the connection has broken."""
         for thread in self._threads:
             thread.join()
         self._group = None
 
     def _send(self) -> None:
-        letters: list[Any] = []
-        while None not in letters:
-            letters = []
+        messages: list[Any] = []
+        while None not in messages:
+            messages = []
             with suppress(Empty):
-                letters.append(self._outbox.get(timeout=self._timeout / _BEATS_PER_TIMEOUT))
+                messages.append(self._outbox.get(timeout=self._timeout / _HEARTBEATS_PER_TIMEOUT))
             while not self._outbox.empty():
-                letters.append(self._outbox.get())
+                messages.append(self._outbox.get())
             try:
-                packet = packed(letters)
+                packet = packed(messages)
             except Exception as error:
-                self._fail(error)  # the link is sound, and carries the news
+                self._fail(error)  # the link is sound, and carries the error
                 continue
             for frame in packet.split(_FRAME_BYTES):
                 self._group.send([frame], self._far_end, 0).wait()
@@ -106,10 +106,10 @@ class Link:
                         expect(frame)
                         frame = arrival()
                     piece.copy_(frame[: len(piece)])
-            for letter in unpacked(packet):
-                if letter is None:
+            for message in unpacked(packet):
+                if message is None:
                     return
-                self._deliver(self._peer, letter)
+                self._deliver(self._peer, message)
             expect(frame)
 
     def _guarded(self, work: Callable[[], None]) -> None:

@@ -1,4 +1,4 @@
-"""Rank 0 reads the data and calls each tick, so where a job ends takes no vote. The others follow.
+"""Rank 0 reads the data and starts each tick, so it alone decides where a job ends. The others follow.
 
 rank 0    tick, tick, tick, ... last                        end (everyone's metrics)
 others          settled, settled, ...  settled  finished
@@ -8,40 +8,42 @@ import time
 from collections import defaultdict
 from typing import Any
 
-from sg.engine.executors.distributed.shift import Report, Shift
+from sg.engine.executors.distributed.rank_runner import RankRunner, Report
 from sg.engine.job import Job, Tick
 from sg.engine.schedule import Op, Task
 from sg.errors import StageError
 from sg.randomness import GENERATOR_LOCK
 
-_NEWS = ("messages", "progress", "settled")
+_UPDATES = ("messages", "progress", "settled")
 
 
 class Leader:
-    def __init__(self, shift: Shift, delay: int, stopped: bool) -> None:
-        self._shift, self._job, self._team = shift, shift.job, shift.team
+    def __init__(self, runner: RankRunner, delay: int, stopped: bool) -> None:
+        self._runner, self._job, self._control = runner, runner.job, runner.control
         self._longest_wait, self._stopped = delay, stopped
-        self._settled_at = [shift.begun] * self._team.size
-        self._settled = shift.begun
+        self._settled_at = [runner.begun] * self._control.size
+        self._settled = runner.begun
         self._reports: dict[int, list[Report]] = defaultdict(list)
         self._own_stop, self._job.feed.stop = self._job.feed.stop, self._stops
 
     def run(self) -> bool:
         """Returns whether any rank asked to stop."""
-        shift, team = self._shift, self._team
-        while self._call_tick():
+        runner, control = self._runner, self._control
+        while self._start_tick():
             # This bounds every queue on every rank: the batches that the delay hides, and two for each rank.
-            while shift.begun - self._settled > self._longest_wait + 2 * team.size or team.has(*_NEWS):
-                self._attend()
-        team.announce("last")
-        while self._settled < shift.begun:
-            self._attend()
-        shift.finish()
-        for peer in team.peers:
-            _add_spans(self._job, *team.take("finished", sender=peer).content)
+            while runner.begun - self._settled > self._longest_wait + 2 * control.size or control.has(
+                *_UPDATES
+            ):
+                self._handle_update()
+        control.broadcast("last")
+        while self._settled < runner.begun:
+            self._handle_update()
+        runner.finish()
+        for peer in control.peers:
+            _add_spans(self._job, *control.receive("finished", sender=peer).content)
         reports = [report for tick in sorted(self._reports) for report in self._reports[tick]]
         error = self._job.feed.error
-        team.announce("end", reports, self._stopped, error and f"{type(error).__name__}: {error}")
+        control.broadcast("end", reports, self._stopped, error and f"{type(error).__name__}: {error}")
         _keep(self._job, reports)
         return self._stopped
 
@@ -49,23 +51,23 @@ class Leader:
         self._stopped = self._stopped or bool(self._own_stop and self._own_stop())
         return self._stopped
 
-    def _call_tick(self) -> bool:
+    def _start_tick(self) -> bool:
         with GENERATOR_LOCK:  # the data may use the generator that a stage has just seeded
             tick = self._job.next_tick(None)
         if tick is None:
             return False
         waits = (max(task.op.lag, task.op.slack or 0) for task in tick.tasks)
         self._longest_wait = max([self._longest_wait, *waits])
-        self._team.announce("tick")
-        self._shift.begin(tick)
+        self._control.broadcast("tick")
+        self._runner.begin(tick)
         return True
 
-    def _attend(self) -> None:
-        sender, kind, content = self._team.take(*_NEWS)
+    def _handle_update(self) -> None:
+        sender, kind, content = self._control.receive(*_UPDATES)
         if kind == "messages":
-            self._shift.receive(*content)
+            self._runner.receive(*content)
             return
-        settled, reports, stop = content or (self._shift.settled(), self._shift.new_reports(), False)
+        settled, reports, stop = content or (self._runner.settled(), self._runner.new_reports(), False)
         self._settled_at[sender] = settled
         self._stopped |= stop
         for report in reports:
@@ -79,23 +81,23 @@ class Leader:
                 self._job.on_step(self._settled, dict(metrics))
 
 
-def follow(shift: Shift) -> bool:
+def follow(runner: RankRunner) -> bool:
     """Returns whether any rank asked to stop."""
-    job, team = shift.job, shift.team
-    reported, called_last = shift.begun, False
-    while not called_last or reported < shift.begun:
-        _, kind, content = team.take("tick", "last", "messages", "progress")
+    job, control = runner.job, runner.control
+    reported, saw_last = runner.begun, False
+    while not saw_last or reported < runner.begun:
+        _, kind, content = control.receive("tick", "last", "messages", "progress")
         if kind == "tick":
-            shift.begin(Tick({}, job.feed.tasks_alone()))
+            runner.begin(Tick({}, job.feed.tasks_alone()))
         elif kind == "messages":
-            shift.receive(*content)
-        called_last |= kind == "last"
-        if (settled := shift.settled()) > reported:
+            runner.receive(*content)
+        saw_last |= kind == "last"
+        if (settled := runner.settled()) > reported:
             reported = settled
-            team.post(0, "settled", settled, shift.new_reports(), bool(job.feed.stop and job.feed.stop()))
-    shift.finish()
-    team.post(0, "finished", _spans(job))
-    reports, stopped, data_error = team.take("end").content
+            control.post(0, "settled", settled, runner.new_reports(), bool(job.feed.stop and job.feed.stop()))
+    runner.finish()
+    control.post(0, "finished", _spans(job))
+    reports, stopped, data_error = control.receive("end").content
     _keep(job, reports)
     if data_error:
         job.feed.error = StageError(f"The data failed on rank 0. {data_error}")

@@ -21,7 +21,7 @@ _MAPPINGS: dict[str, Any] = {"dict": dict, "OrderedDict": OrderedDict}
 _LENGTHS = struct.Struct("<QQ")  # of the whole packet, and of its JSON
 
 
-class Layout(NamedTuple):
+class TensorLayout(NamedTuple):
     """A tensor without its values. The strides travel too, since they decide how kernels round."""
 
     dtype: str
@@ -49,7 +49,7 @@ class Layout(NamedTuple):
         return tensor.set_(tensor.untyped_storage(), 0, self.shape, self.strides)
 
 
-def take_apart(value: Any) -> tuple[Any, list[Layout], list[Tensor]]:
+def flatten(value: Any) -> tuple[Any, list[TensorLayout], list[Tensor]]:
     """An outline that JSON can hold, and the layout and bytes of each tensor in it."""
     found: dict[int, tuple[int, Tensor]] = {}
 
@@ -76,14 +76,14 @@ def take_apart(value: Any) -> tuple[Any, list[Layout], list[Tensor]]:
     outlined = outline(value)
     layouts, contents = [], []
     for _, tensor in found.values():
-        layout = Layout(str(tensor.dtype), tuple(tensor.shape), tensor.stride(), tensor.is_cpu)
+        layout = TensorLayout(str(tensor.dtype), tuple(tensor.shape), tensor.stride(), tensor.is_cpu)
         stored = tensor.detach().resolve_conj().resolve_neg().as_strided(layout.stored_shape, layout.strides)
         layouts.append(layout)
         contents.append(stored.contiguous().as_strided([stored.numel()], [1]).view(torch.uint8))
     return outlined, layouts, contents
 
 
-def put_together(outline: Any, tensors: Sequence[Tensor]) -> Any:
+def unflatten(outline: Any, tensors: Sequence[Tensor]) -> Any:
     if not isinstance(outline, list):
         return outline
     kind, *items = outline
@@ -92,16 +92,14 @@ def put_together(outline: Any, tensors: Sequence[Tensor]) -> Any:
     if kind == "dtype":
         return _dtype(items[0])
     if kind == "record":
-        return _record(items[0], items[1], put_together(items[2], tensors))
+        return _record(items[0], items[1], unflatten(items[2], tensors))
     if kind in _MAPPINGS:
-        return _MAPPINGS[kind](
-            (put_together(key, tensors), put_together(item, tensors)) for key, item in items
-        )
-    return _SEQUENCES[kind]([put_together(item, tensors) for item in items])
+        return _MAPPINGS[kind]((unflatten(key, tensors), unflatten(item, tensors)) for key, item in items)
+    return _SEQUENCES[kind]([unflatten(item, tensors) for item in items])
 
 
 def packed(value: Any) -> Tensor:
-    outline, layouts, contents = take_apart(value)
+    outline, layouts, contents = flatten(value)
     text = json.dumps([outline, layouts]).encode()
     starts = _starts(len(text), layouts)
     packet = torch.zeros(starts[-1], dtype=torch.uint8)
@@ -121,11 +119,9 @@ def unpacked(packet: Tensor) -> Any:
     memory = packet.numpy().data
     _, length = _LENGTHS.unpack_from(memory)
     outline, described = json.loads(bytes(memory[_LENGTHS.size : _LENGTHS.size + length]))
-    layouts = [Layout(*each) for each in described]
+    layouts = [TensorLayout(*each) for each in described]
     places = zip(_starts(length, layouts), layouts, strict=False)
-    return put_together(
-        outline, [each.restored(packet[start : start + each.nbytes]) for start, each in places]
-    )
+    return unflatten(outline, [each.restored(packet[start : start + each.nbytes]) for start, each in places])
 
 
 def saved(state: Any) -> Tensor:
@@ -139,7 +135,7 @@ def loaded(content: Tensor) -> Any:
     return torch.load(io.BytesIO(content.numpy().data), map_location="cpu", weights_only=True)
 
 
-def _starts(text_length: int, layouts: Sequence[Layout]) -> list[int]:
+def _starts(text_length: int, layouts: Sequence[TensorLayout]) -> list[int]:
     """Where each tensor begins, aligned for any dtype, and then where the packet ends."""
     starts = [0]
     for length in (_LENGTHS.size + text_length, *(layout.nbytes for layout in layouts)):

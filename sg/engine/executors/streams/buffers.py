@@ -9,14 +9,16 @@ from sg.engine.executors.forms import form
 from sg.trees import map_tensors, tensors_in
 
 
-def blanks(message: Any, device: torch.device | str) -> Any:
+def empty_buffers(message: Any, device: torch.device | str) -> Any:
     """The message with uninitialised tensors. One whose elements overlap comes out dense."""
-    return map_tensors(lambda tensor: _blank(tensor, device), message)
+    return map_tensors(lambda tensor: _empty_buffer(tensor, device), message)
 
 
 def copied(message: Any) -> Any:
     return map_tensors(
-        lambda tensor: _blank(tensor, tensor.device).copy_(tensor) if _writable(tensor) else tensor.clone(),
+        lambda tensor: (
+            _empty_buffer(tensor, tensor.device).copy_(tensor) if _writable(tensor) else tensor.clone()
+        ),
         message,
     )
 
@@ -25,7 +27,7 @@ def fits(message: Any, buffers: Any) -> bool:
     """Whether a graph that reads `buffers` can be given `message` by copying."""
     if any(each.requires_grad or each.is_sparse for each in tensors_in((message, buffers))):
         return False
-    same_form = form(blanks(message, "meta")) == form(blanks(buffers, "meta"))
+    same_form = form(empty_buffers(message, "meta")) == form(empty_buffers(buffers, "meta"))
     return same_form and all(map(_writable, tensors_in(buffers)))
 
 
@@ -35,7 +37,7 @@ def fill(buffers: Any, message: Any) -> Any:
     return buffers
 
 
-def _blank(tensor: Tensor, device: torch.device | str) -> Tensor:
+def _empty_buffer(tensor: Tensor, device: torch.device | str) -> Tensor:
     if _writable(tensor):
         return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=device)
     return torch.empty(tensor.shape, dtype=tensor.dtype, device=device)

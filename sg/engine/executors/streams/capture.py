@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sg.engine.executors.streams.buffers import blanks
+from sg.engine.executors.streams.buffers import empty_buffers
 from sg.engine.executors.streams.cuda import Event, Graph
-from sg.engine.executors.streams.lanes import Lanes
-from sg.engine.executors.streams.rehearsal import Take
+from sg.engine.executors.streams.op_trace import OpTrace
+from sg.engine.executors.streams.stage_streams import StageStreams
 from sg.engine.job import Job, Metrics
 from sg.engine.part import Part
 from sg.engine.schedule import BATCH, Op, Task
@@ -56,7 +56,7 @@ class MetricLog:
 
 
 @dataclass(slots=True)
-class Step:
+class CapturedOp:
     """A captured operation. Each replay reads `inputs` and overwrites `outputs`."""
 
     replay: Callable[[], None]
@@ -79,51 +79,55 @@ class Slot:
     A stage's graphs in a slot share a memory pool, so they must replay in the order of their capture.
     """
 
-    steps: dict[Op, Step] = field(default_factory=dict)
+    ops: dict[Op, CapturedOp] = field(default_factory=dict)
     batches: dict[int, Any] = field(default_factory=dict)
     """For each stage that reads the data, where it expects it."""
     graphs: list[Graph] = field(default_factory=list)
     _pools: dict[int, Any] = field(default_factory=dict)
     _written: dict[Channel, Any] = field(default_factory=dict)
 
-    def capture(self, lanes: Lanes, job: Job, task: Task, take: Take, log: MetricLog | None) -> None:
+    def capture(
+        self, streams: StageStreams, job: Job, task: Task, trace: OpTrace, log: MetricLog | None
+    ) -> None:
         """Add an operation, after all whose messages it reads. Nothing runs on the device."""
-        op, cuda = task.op, lanes.cuda
-        device, stream = lanes.devices[op.stage], lanes.of[op.stage]
+        op, cuda = task.op, streams.cuda
+        device, stream = streams.devices[op.stage], streams.of[op.stage]
         cuda.use(stream)
         inputs = [
             self._written.pop((kind, op.stage))
             if (kind, op.stage) in self._written
-            else blanks(template, device)
-            for kind, template in zip(op.reads, take.blanks, strict=True)
+            else empty_buffers(template, device)
+            for kind, template in zip(op.reads, trace.input_templates, strict=True)
         ]
         if op.stage not in self._pools:
             self._pools[op.stage] = cuda.pool()
-        graph = cuda.graph(device, len(take.draws))
+        graph = cuda.graph(device, len(trace.rng_calls))
         # Kept even if the capture fails: destroying one graph may free scratch memory that others use.
         self.graphs.append(graph)
         seeds: list[tuple[torch.Generator, Part, str]] = []
 
-        def drawing(part: Part, phase: str, batch: object) -> AbstractContextManager[None]:
+        def using_generator(part: Part, phase: str, batch: object) -> AbstractContextManager[None]:
             if not part.draws[phase]:
                 return nullcontext()
             seeds.append((graph.generators[len(seeds)], part, phase))
-            return graph.drawing(seeds[-1][0])
+            return graph.using_generator(seeds[-1][0])
 
         settings = job.workers[op.stage].stage.part.settings
-        with settings.seeded_by(drawing), graph.capturing(self._pools[op.stage]):
+        with settings.seeded_by(using_generator), graph.capturing(self._pools[op.stage]):
             messages, metrics = job.compute(task, inputs)
             if log is not None:
                 log.capture(metrics)
         outputs = [(kind, reader, message) for (kind, reader, _), message in messages.items()]
         for kind, reader, message in outputs:
-            if lanes.devices[reader] == device:
+            if streams.devices[reader] == device:
                 self._written[kind, reader] = message
-        crosses = any(lanes.of[reader] is not stream for _, reader in op.writes)
-        self.steps[op] = Step(graph.replay, inputs, outputs, seeds, log, cuda.event() if crosses else None)
+        crosses = any(streams.of[reader] is not stream for _, reader in op.writes)
+        self.ops[op] = CapturedOp(
+            graph.replay, inputs, outputs, seeds, log, cuda.event() if crosses else None
+        )
 
-    def holds(self, message: Any) -> bool:
-        outputs = (each for step in self.steps.values() for _, _, each in step.outputs)
+    def owns(self, message: Any) -> bool:
+        outputs = (each for captured in self.ops.values() for _, _, each in captured.outputs)
         return any(message is each for each in (*outputs, *self.batches.values()))
 
     def expect_batch(self, stage: int, buffers: Any) -> None:

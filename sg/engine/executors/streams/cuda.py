@@ -41,7 +41,7 @@ class Cuda:
             raise UsageError(f"{device} is not available: PyTorch sees {torch.cuda.device_count()} GPUs.")
         return torch.device("cuda", torch.cuda.current_device()) if device.index is None else device
 
-    def holds(self, tensor: Tensor) -> bool:
+    def is_on_device(self, tensor: Tensor) -> bool:
         return tensor.is_cuda
 
     def streams(self, device: torch.device, count: int, owner: object) -> list[Stream]:
@@ -57,14 +57,14 @@ class Cuda:
     def event(self, timing: bool = False) -> Event:
         return Event(enable_timing=timing)
 
-    def lend(self, tensor: Tensor, stream: Stream) -> None:
+    def record_stream(self, tensor: Tensor, stream: Stream) -> None:
         """Keep the allocator from reusing the tensor's memory while `stream` may still read it."""
         if tensor.is_cuda:
             for dense in (tensor._indices(), tensor._values()) if tensor.is_sparse else (tensor,):
                 dense.record_stream(stream)
 
-    def graph(self, device: torch.device, draws: int) -> "Graph":
-        return Graph(device, draws)
+    def graph(self, device: torch.device, rng_calls: int) -> "Graph":
+        return Graph(device, rng_calls)
 
 
 def _unused_streams(device: torch.device, owner: object) -> Iterator[Stream]:
@@ -79,14 +79,14 @@ def _unused_streams(device: torch.device, owner: object) -> Iterator[Stream]:
 class Graph:
     """A CUDA graph with a generator for each seeded call in it. Seed those before each replay."""
 
-    def __init__(self, device: torch.device, draws: int) -> None:
+    def __init__(self, device: torch.device, rng_calls: int) -> None:
         self._device = device
         self._default = torch.cuda.default_generators[device.index]
         # Where a graph reserves its generators' states ahead, it has room for only 8 unless told.
         reserves = "num_rng_states" in inspect.signature(torch.cuda.CUDAGraph.__new__).parameters
-        options: dict[str, Any] = {"num_rng_states": draws + 1} if reserves else {}
+        options: dict[str, Any] = {"num_rng_states": rng_calls + 1} if reserves else {}
         self._graph = torch.cuda.CUDAGraph(**options)
-        self.generators = [torch.Generator(device) for _ in range(draws)]
+        self.generators = [torch.Generator(device) for _ in range(rng_calls)]
         self.replay, self.release = self._graph.replay, self._graph.reset
 
     @contextmanager
@@ -103,7 +103,7 @@ class Graph:
             # that a failed capture may leave unusable.
             spare = torch.Generator(self._device)
             spare.seed()
-            contexts.enter_context(self.drawing(spare))
+            contexts.enter_context(self.using_generator(spare))
             if torch.__version__ < "2.14":  # later ones register a generator at its first draw
                 for generator in self.generators:
                     self._graph.register_generator_state(generator)
@@ -117,7 +117,7 @@ class Graph:
             yield
 
     @contextmanager
-    def drawing(self, generator: torch.Generator) -> Iterator[None]:
+    def using_generator(self, generator: torch.Generator) -> Iterator[None]:
         """Make the default generator draw from `generator`."""
         before = self._default.graphsafe_get_state()
         self._default.graphsafe_set_state(generator)

@@ -10,8 +10,8 @@ from sg.engine.executors.streams.accumulators import claim_accumulators, renew_f
 from sg.engine.executors.streams.cuda import Cuda
 from sg.engine.executors.streams.fingerprints import PythonState
 from sg.engine.executors.streams.graphs import Graphs
-from sg.engine.executors.streams.lanes import Lanes, spread
 from sg.engine.executors.streams.launcher import Launcher
+from sg.engine.executors.streams.stage_streams import StageStreams, spread
 from sg.engine.job import Job
 from sg.errors import UsageError
 
@@ -41,7 +41,7 @@ class Streams(Executor):
             raise UsageError(f"executor.devices must be a list of GPUs, such as [0,1], not {devices!r}.")
         self.graphs, self.devices, self.concurrent = graphs, devices, concurrent
         self._workers: Sequence[Worker] = ()
-        self._lanes: Lanes | None = None
+        self._streams: StageStreams | None = None
         self._graphs: Graphs | None = None
 
     def prepare(self, costs: Sequence[float], settings: dict[str, Any]) -> None:
@@ -63,38 +63,38 @@ class Streams(Executor):
                 for part in worker.stage.parts:
                     part.move(device)
                 worker.memory = worker.stage.moved(worker.memory)
-        if self._lanes is None or self._lanes.devices != devices:
-            self._lanes = Lanes(self.cuda, devices, self.concurrent)
+        if self._streams is None or self._streams.devices != devices:
+            self._streams = StageStreams(self.cuda, devices, self.concurrent)
         self._workers = workers
-        self._graphs = Graphs(self._lanes, workers) if self.graphs else None
+        self._graphs = Graphs(self._streams, workers) if self.graphs else None
 
     def run(self, job: Job) -> None:
-        assert self._lanes is not None
+        assert self._streams is not None
         # A stage may let go of a tensor from the caller's stream, such as a buffer, while it still reads it.
         held = [PythonState(worker) for worker in job.workers]
         if self._graphs is not None:
             self._graphs.verify(held)
         renew_foreign_accumulators(job.workers)
-        with self._lanes.open():
-            launcher = Launcher(job, self._lanes, self._graphs)
+        with self._streams.open():
+            launcher = Launcher(job, self._streams, self._graphs)
             for batch, tick in enumerate(job.ticks(), job.first_step):
                 launcher.submit(tick, batch)
-            launcher.settle()
+            launcher.drain()
         claim_accumulators(job.workers)
         del held
 
     def describe(self) -> dict[str, Any]:
         """`graphs` lists the captured stages, and `eager` gives the reason for each of the others."""
-        assert self._lanes is not None
+        assert self._streams is not None
         graphs, names = self._graphs, [worker.stage.name for worker in self._workers]
         captured = sorted(graphs.captured) if graphs else []
         return {
             "name": self.name,
-            "streams": len(self._lanes.streams),
-            "devices": [str(device) for device in self._lanes.devices],
+            "streams": len(self._streams.distinct),
+            "devices": [str(device) for device in self._streams.devices],
             "graphs": [names[stage] for stage in captured],
             "eager": {
-                name: graphs.obstacles.get(stage, graphs.idle_reason) if graphs else "graphs are off"
+                name: graphs.eager_reasons.get(stage, graphs.idle_reason) if graphs else "graphs are off"
                 for stage, name in enumerate(names)
                 if stage not in captured
             },

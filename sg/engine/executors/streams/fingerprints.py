@@ -20,7 +20,7 @@ class PythonState:
     def __init__(self, worker: "Worker") -> None:
         self._alive: list[Any] = []
         self._values = {
-            (holder, name): self._noted(value)
+            (holder, name): self._fingerprint(value)
             for holder, attributes in _holders(worker)
             for name, value in attributes.items()
             if name not in _MODULE_INTERNALS
@@ -33,13 +33,13 @@ class PythonState:
             return None
         return ".".join(next(key for key in (*theirs, *ours) if ours.get(key, ...) != theirs.get(key, ...)))
 
-    def _noted(self, value: Any) -> Any:
+    def _fingerprint(self, value: Any) -> Any:
         if isinstance(value, PLAIN):
             return value
         if isinstance(value, dict):
-            return {key: self._noted(item) for key, item in value.items()} if value else ()
+            return {key: self._fingerprint(item) for key, item in value.items()} if value else ()
         if isinstance(value, (tuple, list)):
-            return [self._noted(item) for item in value]
+            return [self._fingerprint(item) for item in value]
         self._alive.append(value)
         if isinstance(value, Tensor) and not value.is_sparse:
             return id(value), value.data_ptr(), value.requires_grad

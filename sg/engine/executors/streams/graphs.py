@@ -1,4 +1,4 @@
-"""Decides how each batch runs: eagerly, eagerly under watch, or from a slot of graphs."""
+"""Decides how each batch runs: eagerly, eagerly while it is traced, or from a slot of graphs."""
 
 import gc
 import logging
@@ -8,11 +8,11 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from sg.engine.executors.forms import form
-from sg.engine.executors.streams.buffers import blanks
+from sg.engine.executors.streams.buffers import empty_buffers
 from sg.engine.executors.streams.capture import MetricLog, Report, Slot
 from sg.engine.executors.streams.fingerprints import PythonState
-from sg.engine.executors.streams.lanes import Lanes
-from sg.engine.executors.streams.rehearsal import Take
+from sg.engine.executors.streams.op_trace import OpTrace
+from sg.engine.executors.streams.stage_streams import StageStreams
 from sg.engine.job import Job, Messages
 from sg.engine.schedule import Op, Plan, Task
 from sg.trees import tensors_in
@@ -22,121 +22,121 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-# Each batch in flight holds its activations, and each ring holds several batches.
+# Each batch in flight holds its activations, and each slot group holds several batches.
 MAX_LAG = 16
-MAX_RINGS = 4
+MAX_SLOT_GROUPS = 4
 _MAX_CHANGES = 3
-_TAKES = 2
+_TRACES = 2
 
 
 @dataclass
-class Ring:
+class SlotGroup:
     """The slots for one plan and one form of batch."""
 
     plan: Plan
-    watched: int = 0
-    takes: list[dict[Op, Take]] = field(default_factory=list)
+    traced: int = 0
+    traces: list[dict[Op, OpTrace]] = field(default_factory=list)
     slots: list[Slot] = field(default_factory=list)
     free: list[Slot] = field(default_factory=list)
     logs: dict[Op, MetricLog] = field(default_factory=dict)
 
 
 @dataclass(slots=True)
-class Flight:
-    """A batch that is watched or has a slot, until its last operation has been queued."""
+class InFlightBatch:
+    """A batch that is traced or has a slot, until its last operation has been queued."""
 
-    ring: Ring
+    group: SlotGroup
     left: int
     slot: Slot | None = None
-    takes: dict[Op, Take] | None = None
-    strayed: set[int] = field(default_factory=set)
+    traces: dict[Op, OpTrace] | None = None
+    fell_back: set[int] = field(default_factory=set)
     """The stages that met a message their graph does not fit, and finish this batch eagerly."""
 
 
 class Graphs:
-    def __init__(self, lanes: Lanes, workers: Sequence["Worker"]) -> None:
-        self._lanes, self._workers = lanes, workers
-        self.flights: dict[int, Flight] = {}
+    def __init__(self, streams: StageStreams, workers: Sequence["Worker"]) -> None:
+        self._streams, self._workers = streams, workers
+        self.in_flight: dict[int, InFlightBatch] = {}
         self.captured: set[int] = set()
-        self.obstacles: dict[int, str] = {}
+        self.eager_reasons: dict[int, str] = {}
         self.stale = False
         """Whether the graphs must go. They all go together, once the device is idle."""
-        self.suspect = False
+        self.needs_verify = False
         """Whether Python has run that could have changed what the graphs bake in."""
         self.idle_reason = "no plan and batch shape has yet repeated for long enough"
-        self._rings: dict[Hashable, Ring] = {}
-        self._baked: dict[int, PythonState] = {}
+        self._groups: dict[Hashable, SlotGroup] = {}
+        self._captured_states: dict[int, PythonState] = {}
         self._changes: Counter[int] = Counter()
         self._last_key: Hashable = None
 
-    def refuse(self, stage: int, reason: str) -> None:
-        if stage not in self.obstacles:
-            self.obstacles[stage] = reason
+    def fall_back(self, stage: int, reason: str) -> None:
+        if stage not in self.eager_reasons:
+            self.eager_reasons[stage] = reason
             log.warning("%s runs without CUDA graphs: %s.", self._workers[stage].stage.name, reason)
         self.captured.discard(stage)
-        self.stale |= stage in self._baked
+        self.stale |= stage in self._captured_states
 
     def verify(self, states: Sequence[PythonState] | None = None) -> None:
         """Notice a changed attribute, a replaced weight or a new hook."""
-        self.suspect = False
-        for stage, baked in self._baked.items():
+        self.needs_verify = False
+        for stage, captured_state in self._captured_states.items():
             state = states[stage] if states else PythonState(self._workers[stage])
-            if changed := baked.difference(state):
+            if changed := captured_state.difference(state):
                 self.stale = True
                 self._changes[stage] += 1
                 if self._changes[stage] >= _MAX_CHANGES:
-                    self.refuse(stage, f"Python-side state keeps changing: {changed}")
+                    self.fall_back(stage, f"Python-side state keeps changing: {changed}")
 
     def drop(self) -> None:
         # Left to the garbage collector, an old graph could free scratch memory under a newer one.
-        graphs = [graph for ring in self._rings.values() for slot in ring.slots for graph in slot.graphs]
+        graphs = [graph for group in self._groups.values() for slot in group.slots for graph in slot.graphs]
         for graph in graphs:
             graph.release()
-        self.flights, self._rings, self._baked = {}, {}, {}
+        self.in_flight, self._groups, self._captured_states = {}, {}, {}
         self._last_key, self.stale = None, False
         if graphs:
             # A pool goes back only when the cache is emptied, and after its last tensor has been freed.
             gc.collect()
-            self._lanes.cuda.empty_cache()
+            self._streams.cuda.empty_cache()
 
     def admit(self, job: Job, batch: int, plan: Plan, data: Messages) -> Slot | None:
-        """Start a batch. The first of its kind runs unwatched, since it creates optimiser state."""
+        """Start a batch. The first of its kind is not traced, since it creates optimiser state."""
         key = plan, form(next(iter(data.values()), None))
-        ring = self._rings.get(key)
-        if ring is None and key == self._last_key and len(self._rings) < MAX_RINGS:
+        group = self._groups.get(key)
+        if group is None and key == self._last_key and len(self._groups) < MAX_SLOT_GROUPS:
             if max(op.lag + (op.slack or 0) for op in plan) > MAX_LAG:
                 self._stay_idle(f"graphs take a delay of at most {MAX_LAG}")
             elif any(tensor.requires_grad for tensor in tensors_in(data)):
                 self._stay_idle("the batch requires a gradient")
             else:
-                ring = self._rings[key] = Ring(plan)
+                group = self._groups[key] = SlotGroup(plan)
         self._last_key = key
-        if ring is None or len(self.obstacles) == len(self._workers):
+        if group is None or len(self.eager_reasons) == len(self._workers):
             return None
-        if ring.watched < _TAKES:
-            ring.watched += 1
-            self.flights[batch] = Flight(ring, len(plan), takes={})
-        elif len(ring.takes) == _TAKES:
-            slot = ring.free.pop() if ring.free else self._capture(job, batch, ring, data)
+        if group.traced < _TRACES:
+            group.traced += 1
+            self.in_flight[batch] = InFlightBatch(group, len(plan), traces={})
+        elif len(group.traces) == _TRACES:
+            slot = group.free.pop() if group.free else self._capture(job, batch, group, data)
             if slot is not None:
-                self.flights[batch] = Flight(ring, len(plan), slot)
+                self.in_flight[batch] = InFlightBatch(group, len(plan), slot)
             return slot
         return None
 
-    def land(self, batch: int) -> Flight:
-        flight = self.flights.pop(batch)
-        if flight.takes is not None:
-            flight.ring.takes.append(flight.takes)
-            for op, take in flight.takes.items():
-                if take.obstacle:
-                    self.refuse(op.stage, take.obstacle)
-                elif take != flight.ring.takes[0][op]:
-                    self.refuse(op.stage, f"its '{op.name}' does different work from batch to batch")
-        return flight
+    def finish(self, batch: int) -> InFlightBatch:
+        tracked = self.in_flight.pop(batch)
+        if tracked.traces is not None:
+            tracked.group.traces.append(tracked.traces)
+            for op, trace in tracked.traces.items():
+                if trace.eager_reason:
+                    self.fall_back(op.stage, trace.eager_reason)
+                elif trace != tracked.group.traces[0][op]:
+                    self.fall_back(op.stage, f"its '{op.name}' does different work from batch to batch")
+        return tracked
 
     def reports(self) -> Iterator[Report]:
-        for ring in self._rings.values():
-            for metrics in ring.logs.values():
+        for group in self._groups.values():
+            for metrics in group.logs.values():
                 yield from metrics.read()
 
     def _stay_idle(self, reason: str) -> None:
@@ -144,29 +144,29 @@ class Graphs:
             self.idle_reason = reason
             log.warning("The stages run without CUDA graphs: %s.", reason)
 
-    def _capture(self, job: Job, batch: int, ring: Ring, data: Messages) -> Slot | None:
-        lanes, slot = self._lanes, Slot()
-        ring.slots.append(slot)
+    def _capture(self, job: Job, batch: int, group: SlotGroup, data: Messages) -> Slot | None:
+        streams, slot = self._streams, Slot()
+        group.slots.append(slot)
         # A capture can neither use nor free what eager steps have left in the cache.
-        lanes.cuda.empty_cache()
+        streams.cuda.empty_cache()
         for (_, stage, _), message in data.items():
-            if stage not in self.obstacles:
-                slot.expect_batch(stage, blanks(message, lanes.devices[stage]))
-        for op in sorted(ring.plan, key=lambda op: op.lag):
-            if op.stage in self.obstacles:
+            if stage not in self.eager_reasons:
+                slot.expect_batch(stage, empty_buffers(message, streams.devices[stage]))
+        for op in sorted(group.plan, key=lambda op: op.lag):
+            if op.stage in self.eager_reasons:
                 continue
-            take = ring.takes[-1][op]
-            if op.stage not in self._baked:
-                self._baked[op.stage] = PythonState(self._workers[op.stage])
+            trace = group.traces[-1][op]
+            if op.stage not in self._captured_states:
+                self._captured_states[op.stage] = PythonState(self._workers[op.stage])
             try:
-                if take.metrics and op not in ring.logs:
-                    lanes.cuda.use(lanes.of[op.stage])
-                    ring.logs[op] = MetricLog(take.metrics, lanes.devices[op.stage])
-                slot.capture(lanes, job, Task(op, batch), take, ring.logs.get(op))
+                if trace.metrics and op not in group.logs:
+                    streams.cuda.use(streams.of[op.stage])
+                    group.logs[op] = MetricLog(trace.metrics, streams.devices[op.stage])
+                slot.capture(streams, job, Task(op, batch), trace, group.logs.get(op))
             except Exception as error:  # the same work has just run eagerly, so it can go on that way
                 cause = str(error.__cause__ or error).partition("\n")[0]
-                self.refuse(op.stage, f"the capture failed: {cause}")
+                self.fall_back(op.stage, f"the capture failed: {cause}")
                 break
             self.captured.add(op.stage)
-        lanes.leave()
+        streams.use_callers()
         return None if self.stale else slot

@@ -6,11 +6,11 @@ from functools import lru_cache
 from typing import Any
 
 from sg.engine.executors.streams.buffers import copied, fill, fits
-from sg.engine.executors.streams.capture import Slot, Step
+from sg.engine.executors.streams.capture import CapturedOp, Slot
 from sg.engine.executors.streams.cuda import Event
-from sg.engine.executors.streams.graphs import Flight, Graphs
-from sg.engine.executors.streams.lanes import Lanes
-from sg.engine.executors.streams.rehearsal import rehearse
+from sg.engine.executors.streams.graphs import Graphs, InFlightBatch
+from sg.engine.executors.streams.op_trace import trace_op
+from sg.engine.executors.streams.stage_streams import StageStreams
 from sg.engine.job import Job, Messages, Metrics, Tick
 from sg.engine.schedule import Key, Task, overlaps
 from sg.engine.timeline import MAX_SPANS
@@ -24,34 +24,34 @@ _MIN_LEAD, _MAX_LEAD = 2, 8
 class Launcher:
     """The host queues tasks in an order in which they could run, so every wait follows its record."""
 
-    def __init__(self, job: Job, lanes: Lanes, graphs: Graphs | None) -> None:
-        self._job, self._lanes, self._graphs, self._cuda = job, lanes, graphs, lanes.cuda
+    def __init__(self, job: Job, streams: StageStreams, graphs: Graphs | None) -> None:
+        self._job, self._streams, self._graphs, self._cuda = job, streams, graphs, streams.cuda
         self._sent: dict[Key, tuple[int, Event]] = {}
         """The writing stage and its event, for each message that comes from another stream."""
         self._deferred: dict[tuple[int, int], list[Task]] = {}
-        self._landed: list[Flight] = []
-        self._open_ticks: deque[list[Flight]] = deque()
+        self._finished: list[InFlightBatch] = []
+        self._open_ticks: deque[list[InFlightBatch]] = deque()
         self._metrics: list[tuple[Task, Metrics]] = []
         self._spans: deque[tuple[Task, Event, Event]] = deque(maxlen=MAX_SPANS)
         # Each device's clock, set against the host's.
         self._origins = {}
-        for device, stream in lanes.callers.items() if job.timeline is not None else ():
-            event = lanes.event_on(stream, timing=True)
+        for device, stream in streams.callers.items() if job.timeline is not None else ():
+            event = streams.event_on(stream, timing=True)
             event.synchronize()
             self._origins[device] = event, time.perf_counter()
 
     def submit(self, tick: Tick, batch: int) -> None:
         plan, graphs = self._job.plan_of(batch), self._graphs
-        lead = max(_MIN_LEAD, min(len(self._lanes.streams), _MAX_LEAD)) if _overlaps(plan) else _MIN_LEAD
+        lead = max(_MIN_LEAD, min(len(self._streams.distinct), _MAX_LEAD)) if _overlaps(plan) else _MIN_LEAD
         while len(self._open_ticks) >= lead:
-            self._lanes.reach_mark()
+            self._streams.wait_for_oldest()
             _release(self._open_ticks.popleft())
         slot = None
         if graphs is not None:
-            if graphs.suspect:
+            if graphs.needs_verify:
                 graphs.verify()
             if graphs.stale:
-                self.settle()
+                self.drain()
                 graphs.drop()
             slot = graphs.admit(self._job, batch, plan, tick.messages)
         self._deliver(tick.messages, slot)
@@ -64,31 +64,31 @@ class Launcher:
         for key, tasks in list(self._deferred.items()):
             if any(task.batch + task.op.lag + (task.op.slack or 0) <= batch for task in tasks):
                 self._flush(key)
-        self._lanes.leave()
-        self._lanes.mark()
-        self._open_ticks.append(self._landed)
-        self._landed = []
+        self._streams.use_callers()
+        self._streams.record_progress()
+        self._open_ticks.append(self._finished)
+        self._finished = []
 
-    def settle(self) -> None:
+    def drain(self) -> None:
         """Queue what was put off, wait for the device, and hand over the metrics and spans."""
         job = self._job
         while self._deferred:
             self._flush(next(iter(self._deferred)))
         for key, (writer, _) in list(self._sent.items()):
-            if self._lanes.devices[writer] != self._lanes.devices[key[1]]:
-                self._cuda.use(self._lanes.of[key[1]])
+            if self._streams.devices[writer] != self._streams.devices[key[1]]:
+                self._cuda.use(self._streams.of[key[1]])
                 job.mailbox[key] = self._receive(key)
-        self._lanes.leave()
-        self._lanes.finish()
-        for flights in (*self._open_ticks, self._landed):
-            _release(flights)
+        self._streams.use_callers()
+        self._streams.synchronize()
+        for retired in (*self._open_ticks, self._finished):
+            _release(retired)
         job.reports += [(task, name, value) for task, each in self._metrics for name, value in each.items()]
         job.reports += self._graphs.reports() if self._graphs is not None else ()
         for task, *events in self._spans:
             assert job.timeline is not None
-            origin, seconds = self._origins[self._lanes.devices[task.op.stage]]
+            origin, seconds = self._origins[self._streams.devices[task.op.stage]]
             job.timeline.add(task, *(seconds + origin.elapsed_time(event) / 1e3 for event in events))
-        for finished in (self._open_ticks, self._landed, self._metrics, self._spans):
+        for finished in (self._open_ticks, self._finished, self._metrics, self._spans):
             finished.clear()
 
     def _deliver(self, data: Messages, slot: Slot | None) -> None:
@@ -97,14 +97,17 @@ class Launcher:
             stage = key[1]
             buffers = slot.batches.get(stage) if slot is not None else None
             self._job.mailbox[key] = copied(message) if buffers is None else fill(buffers, message)
-            self._sent[key] = stage, self._lanes.event_on(self._lanes.callers[self._lanes.devices[stage]])
+            self._sent[key] = (
+                stage,
+                self._streams.event_on(self._streams.callers[self._streams.devices[stage]]),
+            )
 
     def _flush(self, key: tuple[int, int]) -> None:
         for task in self._deferred.pop(key, ()):
             self._launch(task)
 
     def _launch(self, task: Task) -> None:
-        job, lanes, graphs = self._job, self._lanes, self._graphs
+        job, streams, graphs = self._job, self._streams, self._graphs
         op, batch = task
         stage = op.stage
         # A stage's operations on one batch keep their order, which their shared memory pool relies on.
@@ -113,24 +116,24 @@ class Launcher:
         for kind in op.reads:
             if (kind, stage, batch) not in job.mailbox:
                 self._flush_writer((kind, stage, batch))
-        self._cuda.use(stream := lanes.of[stage])
+        self._cuda.use(stream := streams.of[stage])
         inputs = [self._receive((kind, stage, batch)) for kind in op.reads]
-        flight = graphs.flights.get(batch) if graphs is not None else None
-        step = self._fitting_step(task, flight, inputs) if flight and flight.slot else None
-        start = lanes.event_on(stream, timing=True) if job.timeline is not None else None
+        tracked = graphs.in_flight.get(batch) if graphs is not None else None
+        captured = self._matching_graph(task, tracked, inputs) if tracked and tracked.slot else None
+        start = streams.event_on(stream, timing=True) if job.timeline is not None else None
         job.prepare(task)
-        done = self._run(task, flight, inputs) if step is None else self._replay(task, step)
+        done = self._run(task, tracked, inputs) if captured is None else self._replay(task, captured)
         if done is not None:
             done.record(stream)
             for kind, reader in op.writes:
-                if lanes.of[reader] is not stream:
+                if streams.of[reader] is not stream:
                     self._sent[kind, reader, batch] = stage, done
         if start is not None:
-            self._spans.append((task, start, lanes.event_on(stream, timing=True)))
-        if flight is not None and graphs is not None:
-            flight.left -= 1
-            if not flight.left:
-                self._landed.append(graphs.land(batch))
+            self._spans.append((task, start, streams.event_on(stream, timing=True)))
+        if tracked is not None and graphs is not None:
+            tracked.left -= 1
+            if not tracked.left:
+                self._finished.append(graphs.finish(batch))
 
     def _flush_writer(self, message: Key) -> None:
         for key, tasks in list(self._deferred.items()):
@@ -146,63 +149,65 @@ class Launcher:
             self._deferred[key] = rest
 
     def _receive(self, key: Key) -> Any:
-        lanes, reader, message = self._lanes, key[1], self._job.mailbox.pop(key)
+        streams, reader, message = self._streams, key[1], self._job.mailbox.pop(key)
         if key in self._sent:
             writer, written = self._sent.pop(key)
-            if lanes.devices[writer] != lanes.devices[reader]:
-                return lanes.carry(message, writer, reader, written)
-            written.wait(lanes.of[reader])
+            if streams.devices[writer] != streams.devices[reader]:
+                return streams.copy_to_reader(message, writer, reader, written)
+            written.wait(streams.of[reader])
         return message
 
-    def _fitting_step(self, task: Task, flight: Flight, inputs: list[Any]) -> Step | None:
+    def _matching_graph(self, task: Task, tracked: InFlightBatch, inputs: list[Any]) -> CapturedOp | None:
         """The task's graph with its inputs in place, or None if it has to run eagerly."""
-        assert flight.slot is not None and self._graphs is not None
+        assert tracked.slot is not None and self._graphs is not None
         stage = task.op.stage
-        step = flight.slot.steps.get(task.op)
-        if step is None or stage in flight.strayed:
+        captured = tracked.slot.ops.get(task.op)
+        if captured is None or stage in tracked.fell_back:
             return None
-        for message, buffers in zip(inputs, step.inputs, strict=True):
+        for message, buffers in zip(inputs, captured.inputs, strict=True):
             if message is not buffers:
-                # The writer strayed. Its graph's outputs may alias other buffers, so follow it if possible.
-                if flight.strayed and flight.slot.holds(buffers) and not _needs_autograd(inputs):
-                    flight.strayed.add(stage)
+                # The writer fell back. Its graph's outputs may alias other buffers, so do so too if possible.
+                if tracked.fell_back and tracked.slot.owns(buffers) and not _needs_autograd(inputs):
+                    tracked.fell_back.add(stage)
                     return None
                 if not fits(message, buffers):
-                    flight.strayed.add(stage)
-                    self._graphs.refuse(stage, "the messages that it reads change form from batch to batch")
+                    tracked.fell_back.add(stage)
+                    self._graphs.fall_back(
+                        stage, "the messages that it reads change form from batch to batch"
+                    )
                     return None
-                self._lend(message, stage)
+                self._record_stream(message, stage)
                 fill(buffers, message)
-        return step
+        return captured
 
-    def _replay(self, task: Task, step: Step) -> Event | None:
-        if step.seeds:
-            step.seed(task.batch)
-        step.replay()
-        if step.log is not None:
-            step.log.note(task)
-        for kind, reader, message in step.outputs:
+    def _replay(self, task: Task, captured: CapturedOp) -> Event | None:
+        if captured.seeds:
+            captured.seed(task.batch)
+        captured.replay()
+        if captured.log is not None:
+            captured.log.note(task)
+        for kind, reader, message in captured.outputs:
             self._job.mailbox[kind, reader, task.batch] = message
-        return step.done
+        return captured.done
 
-    def _run(self, task: Task, flight: Flight | None, inputs: list[Any]) -> Event | None:
+    def _run(self, task: Task, tracked: InFlightBatch | None, inputs: list[Any]) -> Event | None:
         job, op = self._job, task.op
-        self._lend(inputs, op.stage)
-        if flight is not None and flight.slot is not None:
-            inputs = [self._own(task, flight.slot, message) for message in inputs]
+        self._record_stream(inputs, op.stage)
+        if tracked is not None and tracked.slot is not None:
+            inputs = [self._private_copy(task, tracked.slot, message) for message in inputs]
         elif self._graphs is not None:
-            self._graphs.suspect = True
-        if flight is not None and flight.takes is not None:
-            messages, metrics, flight.takes[op] = rehearse(self._cuda, job, task, inputs)
+            self._graphs.needs_verify = True
+        if tracked is not None and tracked.traces is not None:
+            messages, metrics, tracked.traces[op] = trace_op(self._cuda, job, task, inputs)
         else:
             messages, metrics = job.compute(task, inputs)
         job.mailbox.update(messages)
         self._metrics.append((task, metrics))
         return self._cuda.event() if messages else None
 
-    def _own(self, task: Task, slot: Slot, message: Any) -> Any:
+    def _private_copy(self, task: Task, slot: Slot, message: Any) -> Any:
         """A message that an eager operation may keep: a graph's output would be overwritten."""
-        if not slot.holds(message):
+        if not slot.owns(message):
             return message
         if _needs_autograd(message):
             raise StageError(
@@ -211,9 +216,9 @@ class Launcher:
             )
         return copied(message)
 
-    def _lend(self, message: Any, stage: int) -> None:
+    def _record_stream(self, message: Any, stage: int) -> None:
         for tensor in tensors_in(message):
-            self._cuda.lend(tensor, self._lanes.of[stage])
+            self._cuda.record_stream(tensor, self._streams.of[stage])
 
 
 _overlaps = lru_cache(maxsize=64)(overlaps)
@@ -224,7 +229,7 @@ def _needs_autograd(message: Any) -> bool:
     return any(tensor.requires_grad for tensor in tensors_in(message))
 
 
-def _release(flights: list[Flight]) -> None:
-    for flight in flights:
-        if flight.slot is not None:
-            flight.ring.free.append(flight.slot)
+def _release(retired: list[InFlightBatch]) -> None:
+    for tracked in retired:
+        if tracked.slot is not None:
+            tracked.group.free.append(tracked.slot)

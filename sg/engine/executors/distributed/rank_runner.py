@@ -7,8 +7,8 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 from sg.engine.executors.dispatcher import Dispatcher
-from sg.engine.executors.distributed.joining import use_device
-from sg.engine.executors.distributed.team import Team
+from sg.engine.executors.distributed.control_plane import ControlPlane
+from sg.engine.executors.distributed.rendezvous import use_device
 from sg.engine.executors.threads import running
 from sg.engine.job import Job, Messages, Tick
 from sg.engine.schedule import BATCH, Task
@@ -17,16 +17,18 @@ Report = tuple[int, int, int, str, float]
 """A metric's tick, batch, stage, name and value."""
 
 
-class Shift:
-    """Runs this rank's tasks on one thread, and trades their messages through `send`.
+class RankRunner:
+    """Runs this rank's tasks on one thread, and exchanges their messages through `send`.
 
     A tick is settled here once its tasks have run and the messages that it writes to this rank have come.
     """
 
-    def __init__(self, job: Job, team: Team, owners: Sequence[int], send: Callable[..., None]) -> None:
-        self.job, self.team, self._owners, self._send = job, team, owners, send
+    def __init__(
+        self, job: Job, control: ControlPlane, owners: Sequence[int], send: Callable[..., None]
+    ) -> None:
+        self.job, self.control, self._owners, self._send = job, control, owners, send
         self._dispatcher = Dispatcher(job, self._perform)
-        self._owed: Counter[int] = Counter()
+        self._pending: Counter[int] = Counter()
         self._lock = threading.Lock()
         self.begun = self._settled = job.first_step
 
@@ -36,27 +38,27 @@ class Shift:
     def begin(self, tick: Tick) -> None:
         """`tick` has the tasks of all ranks and, on rank 0, the batch."""
         own = [task for task in tick.tasks if self._is_own(task.op.stage)]
-        owed = len(own) + sum(
+        pending = len(own) + sum(
             self._is_own(stage)
             for task in tick.tasks
             if not self._is_own(task.op.stage)
             for _, stage in task.op.writes
         )
-        if self.team.rank:
-            owed += sum(BATCH in task.op.reads for task in own)
-        self._owe(self.begun, owed)
-        self._dispatcher.submit(Tick(self._kept(self.begun, tick.messages), own))
+        if self.control.rank:
+            pending += sum(BATCH in task.op.reads for task in own)
+        self._add_pending(self.begun, pending)
+        self._dispatcher.submit(Tick(self._route(self.begun, tick.messages), own))
         self.begun += 1
 
     def receive(self, tick: int, messages: Messages) -> None:
         self._dispatcher.submit(Tick(messages, []))
-        self._owe(tick, -len(messages))
+        self._add_pending(tick, -len(messages))
 
     def settled(self) -> int:
         """The first tick that is not settled."""
         with self._lock:
-            while self._settled < self.begun and not self._owed[self._settled]:
-                del self._owed[self._settled]
+            while self._settled < self.begun and not self._pending[self._settled]:
+                del self._pending[self._settled]
                 self._settled += 1
         return self._settled
 
@@ -84,28 +86,28 @@ class Shift:
         tick = task.batch + task.op.lag
         try:
             use_device(self.job.workers[task.op.stage].stage.part.device)
-            messages = self._kept(tick, self.job.perform(task, inputs))
+            messages = self._route(tick, self.job.perform(task, inputs))
         except BaseException as error:
-            self.team.fail(error)
+            self.control.fail(error)
             raise
-        self._owe(tick, -1)
+        self._add_pending(tick, -1)
         return messages
 
-    def _kept(self, tick: int, messages: Messages) -> Messages:
+    def _route(self, tick: int, messages: Messages) -> Messages:
         """Send off the messages for other ranks, and return the rest."""
         by_rank: dict[int, Messages] = defaultdict(dict)
         for key, message in messages.items():
             by_rank[self._owners[key[1]]][key] = message
-        kept = by_rank.pop(self.team.rank, {})
+        kept = by_rank.pop(self.control.rank, {})
         for rank, theirs in by_rank.items():
             self._send(rank, "messages", tick, theirs)
         return kept
 
-    def _owe(self, tick: int, change: int) -> None:
+    def _add_pending(self, tick: int, change: int) -> None:
         with self._lock:
-            self._owed[tick] += change
-            if not self._owed[tick]:
-                self.team.post(self.team.rank, "progress")
+            self._pending[tick] += change
+            if not self._pending[tick]:
+                self.control.post(self.control.rank, "progress")
 
     def _is_own(self, stage: int) -> bool:
-        return self._owners[stage] == self.team.rank
+        return self._owners[stage] == self.control.rank

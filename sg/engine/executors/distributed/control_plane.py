@@ -1,4 +1,4 @@
-"""All the ranks of a job: letters between them, meetings, and one shared fate."""
+"""Messages, barriers and error propagation between the ranks of a job."""
 
 import atexit
 import threading
@@ -6,21 +6,21 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from sg.engine.executors.distributed.joining import fresh_store, rank_and_size
 from sg.engine.executors.distributed.link import Link
+from sg.engine.executors.distributed.rendezvous import fresh_store, rank_and_size
 from sg.errors import NonFiniteError, StageError, UsageError
 
 _RELAYED = (NonFiniteError, UsageError, ConnectionError, StageError)
 
 
-class Letter(NamedTuple):
+class Message(NamedTuple):
     sender: int
     kind: str
     content: tuple[Any, ...]
 
 
-class Team:
-    """Letters from one rank to another keep their order. Once any rank fails, every wait raises, on all."""
+class ControlPlane:
+    """Messages from one rank to another keep their order. Once any rank fails, every wait raises, on all."""
 
     def __init__(self, timeout: float) -> None:
         self.rank, self.size = rank_and_size()
@@ -28,15 +28,15 @@ class Team:
         self.store = fresh_store(self.rank, self.size)
         self.error: BaseException | None = None
         self.handlers: dict[str, Callable[..., None]] = {"failed": self._peer_failed}
-        """Called as a letter of that kind arrives, with its sender and content. They must not block."""
-        self._inbox: list[Letter] = []
+        """Called as a message of that kind arrives, with its sender and content. They must not block."""
+        self._inbox: list[Message] = []
         self._changed = threading.Condition()
         self._links = {
             peer: Link(self.store, self.rank, peer, timeout, self._deliver, self.fail) for peer in self.peers
         }
         for link in self._links.values():
             link.start()
-        atexit.register(self.leave)
+        atexit.register(self.close)
 
     def post(self, to: int, kind: str, *content: Any) -> None:
         if to == self.rank:
@@ -44,31 +44,31 @@ class Team:
         else:
             self._links[to].post((kind, content))
 
-    def announce(self, kind: str, *content: Any) -> None:
+    def broadcast(self, kind: str, *content: Any) -> None:
         for peer in self.peers:
             self.post(peer, kind, *content)
 
-    def take(self, *kinds: str, sender: int | None = None, keep: bool = False) -> Letter:
-        """Wait for the oldest letter of one of these kinds. With `keep` it stays in the inbox."""
+    def receive(self, *kinds: str, sender: int | None = None, keep: bool = False) -> Message:
+        """Wait for the oldest message of one of these kinds. With `keep` it stays in the inbox."""
         with self._changed:
             while True:
-                for index, letter in enumerate(self._inbox):
-                    if letter.kind in kinds and sender in (None, letter.sender):
-                        return letter if keep else self._inbox.pop(index)
+                for index, message in enumerate(self._inbox):
+                    if message.kind in kinds and sender in (None, message.sender):
+                        return message if keep else self._inbox.pop(index)
                 if self.error is not None:
                     raise self.error
                 self._changed.wait()
 
     def has(self, *kinds: str) -> bool:
         with self._changed:
-            return any(letter.kind in kinds for letter in self._inbox)
+            return any(message.kind in kinds for message in self._inbox)
 
-    def meet(self, purpose: str, value: Any = None) -> list[Any]:
-        """Wait until every rank has come for the same purpose, and return each one's value."""
+    def all_gather(self, purpose: str, value: Any = None) -> list[Any]:
+        """A barrier that returns each rank's value. Ranks that give different purposes get an error."""
         if self.error is not None:
             raise self.error
-        self.announce("meeting", purpose, value)
-        answers = {peer: self.take("meeting", sender=peer).content for peer in self.peers}
+        self.broadcast("all_gather", purpose, value)
+        answers = {peer: self.receive("all_gather", sender=peer).content for peer in self.peers}
         for peer, (theirs, _) in answers.items():
             if theirs != purpose:
                 error = UsageError(
@@ -80,20 +80,20 @@ class Team:
         return [answers[rank][1] if rank in answers else value for rank in range(self.size)]
 
     def next_purpose(self) -> str:
-        """What rank 0 will come to the next meeting for."""
-        return self.take("meeting", sender=0, keep=True).content[0]
+        """The purpose of rank 0's next `all_gather`."""
+        return self.receive("all_gather", sender=0, keep=True).content[0]
 
     def fail(self, error: BaseException) -> None:
         kind = next((index for index, each in enumerate(_RELAYED) if isinstance(error, each)), None)
         text = str(error) if kind is not None else f"{type(error).__name__}: {error}"
         self._end(error, -1 if kind is None else kind, f"On rank {self.rank}: {text}")
 
-    def leave(self) -> None:
+    def close(self) -> None:
         """Stay for as long as another rank may need this one, and then disconnect."""
-        atexit.unregister(self.leave)
+        atexit.unregister(self.close)
         with suppress(*_RELAYED):
             if self.error is None:
-                self.meet("leave")
+                self.all_gather("leave")
         self._end(UsageError("The ranks have disconnected."), None, "")
         for link in self._links.values():
             link.join()
@@ -106,16 +106,16 @@ class Team:
             if self.error is None:
                 self.error = error
                 if kind is not None:
-                    self.announce("failed", kind, text)
+                    self.broadcast("failed", kind, text)
                 for link in self._links.values():
                     link.post(None)
                 self._changed.notify_all()
 
-    def _deliver(self, sender: int, letter: tuple[str, tuple[Any, ...]]) -> None:
-        kind, content = letter
+    def _deliver(self, sender: int, message: tuple[str, tuple[Any, ...]]) -> None:
+        kind, content = message
         if handler := self.handlers.get(kind):
             handler(sender, *content)
             return
         with self._changed:
-            self._inbox.append(Letter(sender, kind, content))
+            self._inbox.append(Message(sender, kind, content))
             self._changed.notify_all()

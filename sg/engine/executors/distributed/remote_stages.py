@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from sg.engine.executors.distributed.team import Team
+from sg.engine.executors.distributed.control_plane import ControlPlane
 from sg.engine.executors.distributed.wire import loaded, saved
 from sg.engine.job import Messages
 from sg.engine.state import load_stages, stage_state
@@ -15,29 +15,31 @@ if TYPE_CHECKING:
     from sg.methods.base import Worker
 
 
-class Mirror:
+class RemoteStageCache:
     """Fetches on demand, so one rank may read while the others do anything else.
 
     Their stages cannot change meanwhile, because no job starts until every rank has come to it.
     """
 
-    def __init__(self, team: Team, workers: Sequence["Worker"], owners: Sequence[int]) -> None:
-        self._team = team
+    def __init__(self, control: ControlPlane, workers: Sequence["Worker"], owners: Sequence[int]) -> None:
+        self._control = control
         self._workers_of = [
             [worker for worker, owner in zip(workers, owners, strict=True) if owner == rank]
-            for rank in range(team.size)
+            for rank in range(control.size)
         ]
         self._mailbox: Messages = {}
         self._has_weights = self._has_everything = True
         self.lock = threading.Lock()
         """Held by whoever changes this rank's stages for a moment between jobs."""
-        team.handlers["fetch"] = lambda *request: threading.Thread(target=self._serve, args=request).start()
+        control.handlers["fetch"] = lambda *request: threading.Thread(
+            target=self._serve, args=request
+        ).start()
 
-    def outdate(self, mailbox: Messages) -> None:
+    def invalidate(self, mailbox: Messages) -> None:
         """A job begins, and leaves this rank's messages in `mailbox`."""
         self._has_weights = self._has_everything = False
         self._mailbox = mailbox
-        own = {worker.stage.index for worker in self._workers_of[self._team.rank]}
+        own = {worker.stage.index for worker in self._workers_of[self._control.rank]}
         for key in [key for key in mailbox if key[1] not in own]:
             del mailbox[key]
 
@@ -45,24 +47,24 @@ class Mirror:
         if self._has_everything if everything else self._has_weights:
             return
         try:
-            self._team.announce("fetch", everything)
-            for peer in self._team.peers:
-                states = loaded(*self._team.take("stages", sender=peer).content)
+            self._control.broadcast("fetch", everything)
+            for peer in self._control.peers:
+                states = loaded(*self._control.receive("stages", sender=peer).content)
                 with self.lock:
                     self._load(self._workers_of[peer], states, everything)
         except BaseException as error:
             # An answer that is left in the inbox would pass for the next one.
-            self._team.fail(error)
+            self._control.fail(error)
             raise
         self._has_weights, self._has_everything = True, everything
 
     def _serve(self, reader: int, everything: bool) -> None:
         try:
             with self.lock:
-                states = [self._state(worker, everything) for worker in self._workers_of[self._team.rank]]
-                self._team.post(reader, "stages", saved(states))
+                states = [self._state(worker, everything) for worker in self._workers_of[self._control.rank]]
+                self._control.post(reader, "stages", saved(states))
         except Exception as error:
-            self._team.fail(error)
+            self._control.fail(error)
 
     def _state(self, worker: "Worker", everything: bool) -> dict[str, Any]:
         modules = [part.module for part in worker.stage.parts]

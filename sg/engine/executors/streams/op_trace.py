@@ -1,4 +1,4 @@
-"""Watches real, eager steps to learn whether a graph could stand in for them."""
+"""Traces real, eager steps to learn whether a graph could stand in for them."""
 
 import random
 from collections.abc import Hashable, Iterator, Sequence
@@ -11,7 +11,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from sg.engine.executors.forms import WatchedNumber, form
-from sg.engine.executors.streams.buffers import blanks
+from sg.engine.executors.streams.buffers import empty_buffers
 from sg.engine.executors.streams.cuda import Cuda
 from sg.engine.executors.streams.fingerprints import HOOKS, PythonState
 from sg.engine.job import Job, Messages, Metrics
@@ -27,51 +27,53 @@ _CUDNN_RNN_DROPOUT = 11
 
 
 @dataclass
-class Take:
-    """One run of an operation. Two takes are equal if one graph could have done both."""
+class OpTrace:
+    """One run of an operation. Two traces are equal if one graph could have done both."""
 
     inputs: Hashable
     calls: list[Hashable] = field(default_factory=list)
-    draws: list[tuple[Part, str]] = field(default_factory=list)
+    rng_calls: list[tuple[Part, str]] = field(default_factory=list)
     """The part and phase of each seeded call that draws."""
     metrics: dict[str, torch.dtype] = field(default_factory=dict)
-    blanks: list[Any] = field(default_factory=list, compare=False)
+    input_templates: list[Any] = field(default_factory=list, compare=False)
     """The inputs, with tensors that hold no memory."""
-    obstacle: str | None = field(default=None, compare=False)
+    eager_reason: str | None = field(default=None, compare=False)
 
 
-def rehearse(cuda: Cuda, job: Job, task: Task, inputs: Sequence[Any]) -> tuple[Messages, Metrics, Take]:
+def trace_op(cuda: Cuda, job: Job, task: Task, inputs: Sequence[Any]) -> tuple[Messages, Metrics, OpTrace]:
     worker = job.workers[task.op.stage]
-    take = Take(form(inputs), blanks=blanks(list(inputs), "meta"))
-    watch, number = _Watch(cuda, take, worker.stage.part.device), WatchedNumber(task.batch)
+    trace = OpTrace(form(inputs), input_templates=empty_buffers(list(inputs), "meta"))
+    tracer, batch_index = _Tracer(cuda, trace, worker.stage.part.device), WatchedNumber(task.batch)
 
     @contextmanager
-    def noting(part: Part, phase: str, batch: object) -> Iterator[None]:
-        watch.may_draw = part.draws.get(phase, True)
-        if watch.may_draw:
-            take.draws.append((part, phase))
-            number.used |= batch is not number
+    def recording_rng(part: Part, phase: str, batch: object) -> Iterator[None]:
+        tracer.rng_allowed = part.draws.get(phase, True)
+        if tracer.rng_allowed:
+            trace.rng_calls.append((part, phase))
+            batch_index.used |= batch is not batch_index
         with seeded_call(part, phase, batch):
             yield
-        watch.may_draw = False
+        tracer.rng_allowed = False
 
     before, generators = PythonState(worker), _python_generators()
-    with worker.stage.part.settings.seeded_by(noting), watch:
-        messages, metrics = job.compute(Task(task.op, number), inputs)
-    take.metrics = {name: value.dtype for name, value in metrics.items()}
-    if number.used:
-        take.obstacle = f"its '{task.op.name}' depends on the batch's number"
-    if not all(cuda.holds(each) and not each.is_sparse for each in tensors_in((inputs, messages, metrics))):
-        take.obstacle = "a message holds a sparse tensor, or one on the host"
+    with worker.stage.part.settings.seeded_by(recording_rng), tracer:
+        messages, metrics = job.compute(Task(task.op, batch_index), inputs)
+    trace.metrics = {name: value.dtype for name, value in metrics.items()}
+    if batch_index.used:
+        trace.eager_reason = f"its '{task.op.name}' depends on the batch's number"
+    if not all(
+        cuda.is_on_device(each) and not each.is_sparse for each in tensors_in((inputs, messages, metrics))
+    ):
+        trace.eager_reason = "a message holds a sparse tensor, or one on the host"
     if changed := before.difference(PythonState(worker)):
-        take.obstacle = f"it changes Python-side state: {changed}"
+        trace.eager_reason = f"it changes Python-side state: {changed}"
     if generators != _python_generators():
-        take.obstacle = "it draws random numbers in Python"
-    take.obstacle = _standing_obstacle(worker.stage) or take.obstacle
-    return dict(zip(task.outputs, messages.values(), strict=True)), metrics, take
+        trace.eager_reason = "it draws random numbers in Python"
+    trace.eager_reason = _stage_eager_reason(worker.stage) or trace.eager_reason
+    return dict(zip(task.outputs, messages.values(), strict=True)), metrics, trace
 
 
-def _standing_obstacle(stage: Stage) -> str | None:
+def _stage_eager_reason(stage: Stage) -> str | None:
     for part in stage.parts:
         if not part.learner.capturable:
             return f"its optimiser ({type(part.learner.optimizer).__name__}) is not capturable"
@@ -88,28 +90,30 @@ def _python_generators() -> Hashable:
     return random.getstate(), np.asarray(keys).tobytes(), *position
 
 
-class _Watch(TorchDispatchMode):
-    def __init__(self, cuda: Cuda, take: Take, device: torch.device) -> None:
+class _Tracer(TorchDispatchMode):
+    def __init__(self, cuda: Cuda, trace: OpTrace, device: torch.device) -> None:
         super().__init__()
-        self._holds, self._take, self._device = cuda.holds, take, device
-        self.may_draw = False
+        self._is_on_device, self._trace, self._device = cuda.is_on_device, trace, device
+        self.rng_allowed = False
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         # The tag alone proves nothing: attention has it even without dropout.
-        checks = torch.Tag.nondeterministic_seeded in func.tags and not self.may_draw
+        checks = torch.Tag.nondeterministic_seeded in func.tags and not self.rng_allowed
         before = generator_states(self._device) if checks else []
         result = func(*args, **kwargs)
         if checks and not all(map(torch.equal, before, generator_states(self._device))):
-            self._take.obstacle = f"it draws random numbers outside a seeded forward pass ({func})"
+            self._trace.eager_reason = f"it draws random numbers outside a seeded forward pass ({func})"
         if func.namespace != "profiler":
-            self._take.calls.append((func, form((args, kwargs))))
-            self._take.obstacle = self._take.obstacle or self._obstacle(func, args, kwargs, result)
+            self._trace.calls.append((func, form((args, kwargs))))
+            self._trace.eager_reason = self._trace.eager_reason or self._eager_reason(
+                func, args, kwargs, result
+            )
         return result
 
-    def _obstacle(self, func: Any, args: Any, kwargs: dict[str, Any], result: Any) -> str | None:
+    def _eager_reason(self, func: Any, args: Any, kwargs: dict[str, Any], result: Any) -> str | None:
         given, made = tensors_in((args, kwargs)), tensors_in(result)
-        on_device = [self._holds(each) for each in (*given, *made)]
+        on_device = [self._is_on_device(each) for each in (*given, *made)]
         kind = func.overloadpacket
         if kind in _INDEXING:
             if any(each.dtype in (torch.bool, torch.uint8) for each in tensors_in(args[1])):
