@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import random
 import threading
 from dataclasses import replace
 from functools import partial
@@ -110,21 +111,37 @@ def test_a_curriculum_resumes_exactly_and_reports_its_length(train):
     assert [row["solved_length"] for row in resumed_rows] == lengths
 
 
-@pytest.mark.parametrize(
-    ("experiment", "data", "score"),
-    [
-        ("rows_dni", {"_target_": "sg.data.digits"}, "test_error"),
-        ("repeat_copy_dni", None, "solved_length"),
-        ("char_dni", {"_target_": "sg.data.text_stream", "path": __file__, "context": 6}, "test_perplexity"),
-        ("two_networks", "streams", "test_slow_error"),
-    ],
-)
-def test_each_experiment_learns(train, monkeypatch, experiment, data, score):
-    config = compose([f"+experiment={experiment}", "train.log_every=3", "model.width=16", "optim.lr=0.02"])
-    if data == "streams":
-        monkeypatch.setattr("sg.runs.lifecycle.build_data", lambda config: small_streams())
-    elif data:
-        config = replace(config, data=data)
-    summary, rows = train(config, 12)
-    assert score in summary and rows[-1]["loss"] < rows[0]["loss"]
+def echoing_text(folder):
+    """Each letter comes again as a capital three characters later, which is past the window's edge."""
+    letters = random.Random(0).choices("abcd", k=1500)
+    (folder / "text.txt").write_text("".join(f"{letter}..{letter.upper()}." for letter in letters))
+    return text_stream(folder / "text.txt", context=6)
+
+
+# The settings, data and steps with which each needs its SG; its score; and the least gain in that score.
+EXPERIMENTS = {
+    "rows_dni": ("method.window=2 model.width=16 optim.lr=0.02", lambda _: digits(), 60, "test_error", 6),
+    "repeat_copy_dni": ("method.window=2 model.width=32 optim.lr=0.02", None, 120, "solved_length", 1),
+    "char_dni": ("model.width=16 optim.lr=0.02", echoing_text, 80, "test_perplexity", 0.1),
+    "two_networks": (
+        "model.width=32 train.batch_size=64",
+        lambda _: small_streams(),
+        200,
+        "test_slow_error",
+        15,
+    ),
+}
+
+
+@pytest.mark.parametrize("experiment", EXPERIMENTS)
+def test_each_experiment_learns(train, monkeypatch, tmp_path, experiment):
+    """It must beat the same run with its synthetic gradient scaled to zero."""
+    settings, make_data, steps, score, least_gain = EXPERIMENTS[experiment]
+    if make_data:
+        monkeypatch.setattr("sg.runs.lifecycle.build_data", lambda config: make_data(tmp_path))
+    overrides = [f"+experiment={experiment}", "train.log_every=10", *settings.split()]
+    summary, rows = train(compose(overrides), steps)
+    without, _ = train(compose([*overrides, "method.scale=0"]), steps, "zero")
+    gain = summary[score] - without[score] if score == "solved_length" else without[score] - summary[score]
+    assert gain >= least_gain, (summary[score], without[score])
     assert any(name.endswith("predictor_loss") for name in rows[-1])
