@@ -7,12 +7,12 @@ from itertools import count
 import torch
 import torch.nn.functional as F
 
-_transfers = count()
+_calls = count()
 
 
 def loss(output, labels):
     """Sends its own process the signal that $SABOTAGE names, in mid-training, before any restart."""
     armed = "SABOTAGE" in os.environ and os.environ.get("TORCHELASTIC_RESTART_COUNT", "0") == "0"
-    if armed and torch.is_grad_enabled() and next(_transfers) == 14:
+    if armed and torch.is_grad_enabled() and next(_calls) == 14:
         os.kill(os.getpid(), getattr(signal, os.environ.pop("SABOTAGE")))
     return F.cross_entropy(output, labels)
