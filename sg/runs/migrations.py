@@ -8,6 +8,7 @@ When you edit a file of conf/, append an entry for each key. It names the file, 
     Added("config", "train.clip", old=None, new=1.0)     # `old` must behave as runs did without the key
     Added("method/dni", "damping", old=0.0, new=0.0)
     Changed("optim/adam", "lr", old=1e-3, new=3e-4)
+    Changed("predictor/mlp", "depth", old=1, new=2, in_python=True)  # its signature's default too
     Changed("config", "defaults.predictor", old="auto", new="critic")
     Changed("experiment/quickstart", "train.clip", old=ABSENT, new=0.5)
     Renamed("model/cnn", "channels", to="width")         # also for each experiment that sets it
@@ -51,9 +52,14 @@ class Change:
 class Changed(Change):
     old: Any
     new: Any
+    in_python: bool | None = None  # whether the default in the `_target_`'s signature changed with it
 
     def undo(self, content: Node) -> None:
         _put(content, self.key, self.old)
+
+    def upgrade(self, settings: Node) -> None:
+        if self.in_python:  # the user's own file for that target may leave the argument out
+            Added(self.file, self.key, self.old, self.new).upgrade(settings)
 
 
 @dataclass(frozen=True)

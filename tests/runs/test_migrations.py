@@ -1,6 +1,7 @@
 """Each case stores a run with an edited copy of conf/, which stands for an earlier release, and then lists
 the edits as the changes that led to today's."""
 
+import inspect
 import json
 import shutil
 from contextlib import contextmanager
@@ -8,6 +9,7 @@ from dataclasses import asdict, replace
 from pathlib import Path
 
 import pytest
+from hydra.utils import get_object
 from omegaconf import OmegaConf
 
 from sg.errors import UsageError
@@ -57,6 +59,25 @@ def test_every_change_since_a_release_has_its_entry(release):
     for section in COMPONENTS:
         del stored[section], today[section]
     assert flatten(stored).keys() == flatten(today).keys(), "Put the new key in conf/config.yaml too."
+
+
+def undecided():
+    """Changed defaults that their target's signature shares, and whose entries do not say since when."""
+    return [
+        change
+        for change in migrations.CHANGES
+        if isinstance(change, Changed)
+        and change.in_python is None
+        and (target := built_in(change.file).get("_target_"))
+        and (argument := inspect.signature(get_object(target)).parameters.get(change.key))
+        and argument.default == change.new
+    ]
+
+
+def test_entries_say_whether_the_signature_changed_too():
+    assert not undecided(), "Give these in_python=True or False."
+    declare(Changed, "method/dni", "backprop_mix", 0.5)
+    assert undecided()
 
 
 @pytest.fixture(autouse=True)
@@ -223,6 +244,20 @@ def test_a_new_argument_reaches_each_use_of_its_target_and_no_other(user_conf):
     config = RunFolder("run").record()["config"]
     nodes = config["predictor"], *config["predictor_at"].values()
     assert ["depth" in node for node in nodes] == [True, True, False]
+
+
+def test_an_argument_that_the_users_file_leaves_out_keeps_its_default(user_conf, monkeypatch):
+    mine = {"config_dir": user_conf("model/mine.yaml", "_target_: sg.models.FCN\n")}
+    defaults = FCN.__init__.__defaults__
+    with monkeypatch.context() as patch:
+        patch.setattr(
+            FCN.__init__, "__defaults__", tuple({"relu": "tanh"}.get(each, each) for each in defaults)
+        )
+        weights(2, "model=mine", **mine)
+        expected = weights(6, "model=mine", out="whole", **mine)
+    migrations.CHANGES.append(Changed("model/fcn", "activation", "tanh", "relu", in_python=True))
+    assert weights(6, "model=mine", **mine) == expected
+    assert weights(6, "model=mine", out="new", **mine) != expected
 
 
 def test_a_renamed_key_keeps_its_value_and_its_earlier_default():
