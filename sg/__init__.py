@@ -4,11 +4,11 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from sg import methods, predictors
+    from sg import data, engine, methods, models, predictors, recurrent, runs
     from sg.engine import Engine
     from sg.errors import LeakError, NonFiniteError, StageError, UsageError
-    from sg.injection import Balanced, Decoupled, Every, GradientInjector, decouple
-    from sg.injection.survey import survey
+    from sg.injection import Decoupled, GradientInjector, decouple
+    from sg.partition import Balanced, Every, survey
 
 __all__ = [
     "Balanced",
@@ -20,18 +20,29 @@ __all__ = [
     "NonFiniteError",
     "StageError",
     "UsageError",
+    "data",
     "decouple",
+    "engine",
     "methods",
+    "models",
     "predictors",
+    "recurrent",
+    "runs",
     "survey",
 ]
+
+_HOMES = {
+    "Engine": "engine",
+    **dict.fromkeys(("LeakError", "NonFiniteError", "StageError", "UsageError"), "errors"),
+    **dict.fromkeys(("Decoupled", "GradientInjector", "decouple"), "injection"),
+    **dict.fromkeys(("Balanced", "Every", "survey"), "partition"),
+}
 
 
 def __getattr__(name: str) -> Any:
     # Loaded on first use, so that `--help` and config errors need not wait for torch.
-    if name in ("methods", "predictors"):
+    if name in _HOMES:
+        return getattr(import_module(f"sg.{_HOMES[name]}"), name)
+    if name in __all__:
         return import_module(f"sg.{name}")
-    if name not in __all__:
-        raise AttributeError(f"module 'sg' has no attribute '{name}'")
-    home = "errors" if name.endswith("Error") else "engine" if name == "Engine" else "injection"
-    return getattr(import_module(f"sg.{home}"), name)
+    raise AttributeError(f"module 'sg' has no attribute '{name}'")

@@ -10,7 +10,7 @@ from torch import nn
 
 from sg import models, predictors
 from sg.data import Data, TensorSplit
-from sg.injection import Balanced
+from sg.partition import Balanced
 from sg.randomness import seeded
 
 

@@ -9,13 +9,13 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from sg.benchmark.workload import EngineTrainer, Trainer, Workload
 from sg.engine import Engine
 from sg.engine.job import Job
 from sg.kernels import OneDNNProducts
 from sg.operations import OperationCounter
+from sg.torch_internals import TorchDispatchMode
 from sg.trees import tensors_in
 
 

@@ -2,26 +2,24 @@
 
 import math
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from sg import torch_internals
-from sg.engine.part import Part, Settings
-from sg.engine.stage import Stage
-from sg.engine.summed_loss import find_sum
 from sg.errors import LeakError, UsageError
-from sg.injection.crossings import ancestors
 from sg.injection.loss_scale import LossScale
-from sg.injection.probe import fresh_copy, trainable, untouched
-from sg.injection.sites import describe_sites
 from sg.losses import Loss, default_loss, labelled_share, main_output
+from sg.methods.base import Worker
 from sg.operations import OperationCounter
+from sg.partition.crossings import ancestors
+from sg.partition.probe import fresh_copy, trainable, untouched
+from sg.partition.sites import describe_sites
+from sg.stages.part import Part, Settings
+from sg.stages.stage import Stage
+from sg.stages.summed_loss import find_sum
 from sg.trees import map_tensors, tensors_in
-
-if TYPE_CHECKING:
-    from sg.methods.base import Worker
 
 
 def assemble(
@@ -114,7 +112,7 @@ def _refuse_reaching(
             )
 
 
-def stage_costs(model: nn.Module, workers: Sequence["Worker"], inputs: Any) -> list[float]:
+def stage_costs(model: nn.Module, workers: Sequence[Worker], inputs: Any) -> list[float]:
     """Roughly, each stage's floating-point operations in a forward pass, with those of its helpers."""
     costs = []
     value = fresh_copy(inputs)

@@ -2,20 +2,18 @@
 
 from collections.abc import Sequence
 from contextlib import ExitStack
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from sg.injection.probe import tapped, untouched
+from sg.methods.base import Worker
+from sg.partition.probe import tapped, untouched
 from sg.predictors.cut_predictor import agreement
 from sg.trees import detached, map_tensors
 
-if TYPE_CHECKING:
-    from sg.methods.base import Worker
 
-
-def diagnose(model: nn.Module, workers: Sequence["Worker"], value: Any, labels: Any) -> dict[str, float]:
+def diagnose(model: nn.Module, workers: Sequence[Worker], value: Any, labels: Any) -> dict[str, float]:
     *early, last = workers
     if all(worker.estimate is None for worker in early):
         return {}

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
 import torch
 from torch import nn
@@ -17,25 +17,23 @@ from sg.engine.executors import Executor
 from sg.engine.executors.choice import choose_executor
 from sg.engine.feed import Feed
 from sg.engine.job import Job, Messages, StepWatcher
-from sg.engine.learner import OptimizerFactory
 from sg.engine.model_watch import ModelWatch
 from sg.engine.order import Order
-from sg.engine.part import Settings, gathered
-from sg.engine.schedule import Plan, Schedule, Turn
 from sg.engine.splitting import Chain, split
 from sg.engine.state import FORMAT_VERSION, load_stages, stage_state
 from sg.engine.timeline import Timeline
 from sg.errors import StageError, UsageError, unknown
-from sg.injection.cutting import find_cuts
-from sg.injection.placement import After, Every
-from sg.injection.probe import device_of, in_mode
 from sg.kernels import keep_freed_memory, resolve_kernels
 from sg.limits import MAX_DELAY
 from sg.losses import Loss, default_loss
+from sg.methods import DNI, Method
+from sg.partition.cutting import find_cuts
+from sg.partition.placement import After, Every
+from sg.partition.probe import device_of, in_mode
+from sg.stages.learner import OptimizerFactory
+from sg.stages.part import Settings, gathered
+from sg.stages.schedule import Plan, PlanContext, Schedule
 from sg.trees import call_with, map_tensors
-
-if TYPE_CHECKING:
-    from sg.methods.base import Method
 
 
 class Engine:
@@ -52,7 +50,7 @@ class Engine:
         after: After | None = None,
         *,
         example: tuple[Any, Any],
-        method: "Method | None" = None,
+        method: Method | None = None,
         loss: Loss | None = None,
         num_classes: int | None = None,
         optimizer: OptimizerFactory | None = None,
@@ -67,8 +65,6 @@ class Engine:
         seed: int = 0,
         trace: bool = False,
     ) -> None:
-        from sg.methods import DNI
-
         if not isinstance(delay, int) or not 0 <= delay <= MAX_DELAY:
             raise UsageError(f"The delay must be a whole number from 0 to {MAX_DELAY}, not {delay}.")
         if precision not in ("fp32", "bf16"):
@@ -116,7 +112,7 @@ class Engine:
         self._mailbox: Messages = {}
         self._failed = False
         self._watch = ModelWatch(model, pieces)
-        steady = self.method.plan(Turn(len(self.stages), delay, batch=2**40, seed=seed))
+        steady = self.method.plan(PlanContext(len(self.stages), delay, batch=2**40, seed=seed))
         costs = stage_costs(model, self.workers, inputs)
         self.executor = choose_executor(executor, self.device, steady, costs, self.order.free)
         self.executor.prepare(costs, self._deciding_settings(steady))
@@ -185,13 +181,13 @@ class Engine:
 
     def diagnose(self, inputs: Any, labels: Any) -> dict[str, float]:
         """Each cut's synthetic gradient against full backprop's on one batch. Training is not affected."""
-        with self.executor.borrowing(), repeatable_cudnn(self.device, allow_tf32=self._settings.bf16):
+        with self.executor.exclusive_access(), repeatable_cudnn(self.device, allow_tf32=self._settings.bf16):
             return diagnose(self.model, self.workers, inputs, labels)
 
-    def standing(self) -> dict[str, float]:
-        if any(worker.standing() for worker in self.workers):
+    def gauges(self) -> dict[str, float]:
+        if any(worker.gauges() for worker in self.workers):
             self.executor.refresh()
-        return {name: value for worker in self.workers for name, value in worker.standing().items()}
+        return {name: value for worker in self.workers for name, value in worker.gauges().items()}
 
     def describe(self) -> dict[str, Any]:
         return {
@@ -226,7 +222,7 @@ class Engine:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """With several ranks, all call this and load the state that rank 0 gives; the others may give {}."""
-        state = self.executor.agreed(state)
+        state = self.executor.broadcast_state(state)
         if state.get("format_version") != FORMAT_VERSION:
             raise UsageError(
                 f"The state has format {state.get('format_version')}; this sg reads {FORMAT_VERSION}."
@@ -277,7 +273,7 @@ class Engine:
 
     def _plan(self, batch: int) -> Plan:
         return self.method.plan(
-            Turn(len(self.stages), self.delay, batch, self.seed, self.order.active(batch))
+            PlanContext(len(self.stages), self.delay, batch, self.seed, self.order.active(batch))
         )
 
     def _require_whole(self) -> None:

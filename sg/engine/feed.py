@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from sg.engine.job import Tick
-from sg.engine.schedule import BATCH, Schedule, Task
-from sg.engine.stage import Stage
 from sg.errors import UsageError
+from sg.stages.schedule import BATCH, Schedule, Task
+from sg.stages.stage import Stage
 
 
 @dataclass

@@ -11,13 +11,13 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 from torch import Tensor
 
-from sg.engine.schedule import Key, Plan, Task
 from sg.engine.timeline import Timeline
 from sg.errors import NonFiniteError, StageError
+from sg.methods.base import Worker
+from sg.stages.schedule import Key, Plan, Task
 
 if TYPE_CHECKING:
     from sg.engine.feed import Feed
-    from sg.methods.base import Worker
 
 Messages = dict[Key, Any]
 Metrics = dict[str, Tensor]
@@ -39,7 +39,7 @@ class Job:
     Tasks of one stage must keep their order, except those with `slack`. Nothing else is required.
     """
 
-    workers: Sequence["Worker"]
+    workers: Sequence[Worker]
     mailbox: Messages
     next_tick: Callable[[Sequence[bool] | None], Tick | None]
     """None once the job is over. When stages run freely, it is told which of them can take a batch."""
@@ -91,7 +91,7 @@ class Job:
     def record(self, task: Task, metrics: Metrics) -> None:
         """A number on the CPU is checked at once. One on a device waits, since reading it synchronises."""
         for name, value in metrics.items():
-            # Unlike item, tolist keeps Python's lock.
+            # Unlike item, tolist keeps the GIL.
             read: Any = value.item if value.ndim else value.tolist
             self.reports.append((task, name, self.finite(task, name, read()) if value.is_cpu else value))
 

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from sg.engine.tracing import export_pieces, symbolic_pieces
 from sg.errors import UsageError
-from sg.injection.probe import fresh_copy, untouched, watching, whole_graph
+from sg.partition.probe import fresh_copy, untouched, watching, whole_graph
 from sg.trees import call_with, map_tensors, tensors_in
 
 

@@ -1,20 +1,18 @@
 """An engine's stages and messages as plain containers and tensors."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from torch import Tensor
 
 from sg.engine.job import Messages
+from sg.methods.base import Worker
 from sg.trees import map_tensors
-
-if TYPE_CHECKING:
-    from sg.methods.base import Worker
 
 FORMAT_VERSION = 1
 
 
-def stage_state(worker: "Worker", mailbox: Messages) -> dict[str, Any]:
+def stage_state(worker: Worker, mailbox: Messages) -> dict[str, Any]:
     """All that belongs to one stage, apart from its share of the model."""
     stage = worker.stage
     return {
@@ -26,7 +24,7 @@ def stage_state(worker: "Worker", mailbox: Messages) -> dict[str, Any]:
     }
 
 
-def load_stages(workers: Sequence["Worker"], states: Sequence[dict[str, Any]]) -> Messages:
+def load_stages(workers: Sequence[Worker], states: Sequence[dict[str, Any]]) -> Messages:
     """Load each stage's state, and return the messages in flight."""
     mailbox: Messages = {}
     for worker, state in zip(workers, states, strict=True):

@@ -7,7 +7,7 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any, NamedTuple
 
-from sg.engine.schedule import Task
+from sg.stages.schedule import Task
 
 # The newest are kept, so that tracing a long run takes no more memory than a short one.
 MAX_SPANS = 50_000

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, fx, nn
 
 from sg.errors import UsageError
-from sg.injection.probe import fresh_copy
+from sg.partition.probe import fresh_copy
 from sg.trees import TensorSlots, call_with, detached, map_tensors, tensors_in
 
 

@@ -1,9 +1,7 @@
-"""Cutting a model, and injecting gradients at the cuts."""
+"""Injecting gradients at the cuts of a model."""
 
 from sg.injection.construction import decouple
 from sg.injection.decoupled import Decoupled
 from sg.injection.injector import GradientInjector
-from sg.injection.placement import Balanced, Every
-from sg.injection.survey import Candidate, survey
 
-__all__ = ["Balanced", "Candidate", "Decoupled", "Every", "GradientInjector", "decouple", "survey"]
+__all__ = ["Decoupled", "GradientInjector", "decouple"]

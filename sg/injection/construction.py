@@ -8,11 +8,11 @@ from torch import nn
 from sg import torch_internals
 from sg.errors import UsageError
 from sg.injection.cut import Cut
-from sg.injection.cutting import find_cuts, restored_on_failure
 from sg.injection.decoupled import Decoupled
-from sg.injection.placement import After
-from sg.injection.sites import describe_sites
 from sg.kernels import resolve_kernels
+from sg.partition.cutting import find_cuts, restored_on_failure
+from sg.partition.placement import After
+from sg.partition.sites import describe_sites
 from sg.predictors.choice import PredictorSpec, factory_for
 from sg.predictors.cut_predictor import CutPredictor, checked_mix
 from sg.trees import TensorSlots

@@ -13,14 +13,14 @@ from torch import Tensor, nn
 
 from sg import torch_internals
 from sg.errors import LeakError, UsageError
-from sg.injection.crossings import ancestors, crossings
 from sg.injection.cut import Cut, Pass, Terms
-from sg.injection.cutting import DECOUPLED_MARK, describe
 from sg.injection.guard import guarded
 from sg.injection.injector import GradientInjector
 from sg.injection.loss_scale import LossScale
-from sg.injection.probe import fresh_copy, tapped, untouched, whole_graph
 from sg.losses import Loss, default_loss
+from sg.partition.crossings import ancestors, crossings
+from sg.partition.cutting import DECOUPLED_MARK, describe
+from sg.partition.probe import fresh_copy, tapped, untouched, whole_graph
 from sg.predictors.cut_predictor import agreement, checked_mix
 from sg.trees import call_with, detached, map_tensors, tensors_in
 

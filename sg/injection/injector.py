@@ -116,7 +116,7 @@ class _Inject(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, call: _Call, anchor: Tensor, *inputs: Tensor) -> tuple[Tensor, ...]:
-        ctx.call = call
+        ctx.call, ctx.activation_inputs = call, slice(1, 1 + len(call.layouts))
         ctx.set_materialize_grads(False)
         return tuple(tensor.clone() for tensor in inputs[: len(call.layouts)])
 

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sg.engine.schedule import BATCH, Op, Plan, Turn
-from sg.engine.stage import Stage, Tape
+from sg.stages.schedule import BATCH, Op, Plan, PlanContext
+from sg.stages.stage import Stage, Tape
 from sg.trees import detached
 
 Result = dict[str, Any]
@@ -19,12 +19,12 @@ class Method:
     """A learning rule. It knows nothing of threads, streams or ranks."""
 
     runs_freely = False
-    """Whether its plan can leave out the stages that `Turn.active` marks as busy."""
+    """Whether its plan can leave out the stages that `PlanContext.active` marks as busy."""
 
     def workers(self, stages: Sequence[Stage], example: tuple[Any, Any]) -> list["Worker"]:
         return [Worker(stage) for stage in stages]
 
-    def plan(self, turn: Turn) -> Plan:
+    def plan(self, context: PlanContext) -> Plan:
         """One batch's operations, in an order in which they could run. It must be a pure function."""
         raise NotImplementedError
 
@@ -45,31 +45,31 @@ class Worker:
         self.stage = stage
         self.memory: dict[str, Any] = {}
 
-    def forward(self, number: int, stash: bool = False, **message: Any) -> Result:
+    def forward(self, step: int, stash: bool = False, **message: Any) -> Result:
         """`message` is the batch or the activation, as (value, labels)."""
         ((value, labels),) = message.values()
-        tape = self.stage.forward(number, value, labels, input_gradient=self.sends_gradient, stash=stash)
+        tape = self.stage.forward(step, value, labels, input_gradient=self.sends_gradient, stash=stash)
         result: Result = {"tape": tape, "activation": (detached(tape.value), labels)}
         if self.stage.is_last:
             result["metrics"] = {"loss": tape.outputs[0].detach()}
         return result
 
-    def backward(self, number: int, tape: Tape, gradient: Gradients | None = None) -> Result:
+    def backward(self, step: int, tape: Tape, gradient: Gradients | None = None) -> Result:
         """Update the stage from `gradient` or, on the last stage, from the loss."""
-        update, before = self.stage.part.gradients(number, tape.outputs, gradient, tape.inputs)
+        update, before = self.stage.part.gradients(step, tape.outputs, gradient, tape.inputs)
         self.stage.part.learner.apply(update)
         return {"gradient": before}
 
-    def train(self, number: int, **message: Any) -> Result:
-        result = self.forward(number, **message)
-        return merged(result, self.backward(number, result["tape"]))
+    def train(self, step: int, **message: Any) -> Result:
+        result = self.forward(step, **message)
+        return merged(result, self.backward(step, result["tape"]))
 
-    def coast(self, number: int, **message: Any) -> Result:
+    def forward_no_grad(self, step: int, **message: Any) -> Result:
         """The forward pass alone."""
         with torch.no_grad():
-            return self.forward(number, **message)
+            return self.forward(step, **message)
 
-    def standing(self) -> dict[str, float]:
+    def gauges(self) -> dict[str, float]:
         """Figures that hold now, such as a curriculum's level. Unlike metrics, they are never averaged."""
         return {}
 
@@ -78,9 +78,11 @@ def merged(first: Result, second: Result) -> Result:
     return {**first, **second, "metrics": {**first.get("metrics", {}), **second.get("metrics", {})}}
 
 
-def forward_op(turn: Turn, stage: int, name: str, *writes: tuple[str, int], args: tuple[Any, ...] = ()) -> Op:
+def forward_op(
+    context: PlanContext, stage: int, name: str, *writes: tuple[str, int], args: tuple[Any, ...] = ()
+) -> Op:
     """An operation that takes the stage's input and, unless the stage is last, passes its activation on."""
-    onward = (("activation", stage + 1),) if stage + 1 < turn.stages else ()
+    onward = (("activation", stage + 1),) if stage + 1 < context.stages else ()
     return Op(stage, name, ("activation" if stage else BATCH,), (*onward, *writes), args=args)
 
 
@@ -88,12 +90,12 @@ def to_previous(stage: int, *kinds: str) -> tuple[tuple[str, int], ...]:
     return tuple((kind, stage - 1) for kind in kinds) if stage else ()
 
 
-def locked_plan(turn: Turn, backward: str = "backward", args: tuple[Any, ...] = ()) -> Plan:
+def locked_plan(context: PlanContext, backward: str = "backward", args: tuple[Any, ...] = ()) -> Plan:
     """Every stage forward, then every stage backward, each waiting for the gradient of the next."""
-    early, last = range(turn.stages - 1), turn.stages - 1
+    early, last = range(context.stages - 1), context.stages - 1
     return (
-        *(forward_op(turn, stage, "forward", ("tape", stage)) for stage in early),
-        forward_op(turn, last, "train", *to_previous(last, "gradient")),
+        *(forward_op(context, stage, "forward", ("tape", stage)) for stage in early),
+        forward_op(context, last, "train", *to_previous(last, "gradient")),
         *(
             Op(stage, backward, ("tape", "gradient"), to_previous(stage, "gradient"), args=args)
             for stage in early[::-1]

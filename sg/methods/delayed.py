@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from sg.engine.schedule import Op, Plan, Turn
-from sg.engine.stage import Stage, Tape
-from sg.injection.probe import kept_buffers
 from sg.methods.base import Gradients, Method, Result, Worker, forward_op, to_previous
+from sg.partition.probe import kept_buffers
+from sg.stages.schedule import Op, Plan, PlanContext
+from sg.stages.stage import Stage, Tape
 
 
 @dataclass
@@ -23,13 +23,13 @@ class Delayed(Method):
     def workers(self, stages: Sequence[Stage], example: tuple[Any, Any]) -> list[Worker]:
         return [_DelayedWorker(stage) for stage in stages]
 
-    def plan(self, turn: Turn) -> Plan:
-        last = turn.stages - 1
+    def plan(self, context: PlanContext) -> Plan:
+        last = context.stages - 1
         first, kept = ("keep_input", "input") if self.recompute else ("keep_weights", "tape")
-        ops = [forward_op(turn, stage, first, (kept, stage)) for stage in range(last)]
-        ops.append(forward_op(turn, last, "train", *to_previous(last, "gradient")))
+        ops = [forward_op(context, stage, first, (kept, stage)) for stage in range(last)]
+        ops.append(forward_op(context, last, "train", *to_previous(last, "gradient")))
         for stage in reversed(range(last)):
-            lag, back = (last - stage) * turn.delay, to_previous(stage, "gradient")
+            lag, back = (last - stage) * context.delay, to_previous(stage, "gradient")
             if self.recompute:
                 ops.append(Op(stage, "run_again", ("input", "gradient"), back, lag=lag))
             else:
@@ -41,21 +41,21 @@ class Delayed(Method):
 
 
 class _DelayedWorker(Worker):
-    def keep_weights(self, number: int, **message: Any) -> Result:
-        return self.forward(number, stash=True, **message)
+    def keep_weights(self, step: int, **message: Any) -> Result:
+        return self.forward(step, stash=True, **message)
 
-    def differentiate(self, number: int, tape: Tape, gradient: Gradients) -> Result:
-        update, before = self.stage.part.gradients(number, tape.outputs, gradient, tape.inputs)
+    def differentiate(self, step: int, tape: Tape, gradient: Gradients) -> Result:
+        update, before = self.stage.part.gradients(step, tape.outputs, gradient, tape.inputs)
         return {"update": update, "gradient": before}
 
-    def apply(self, number: int, update: Gradients) -> Result:
+    def apply(self, step: int, update: Gradients) -> Result:
         self.stage.part.learner.apply(update)
         return {}
 
-    def keep_input(self, number: int, **message: Any) -> Result:
-        return {**self.coast(number, **message), "input": next(iter(message.values()))}
+    def keep_input(self, step: int, **message: Any) -> Result:
+        return {**self.forward_no_grad(step, **message), "input": next(iter(message.values()))}
 
-    def run_again(self, number: int, input: Any, gradient: Gradients) -> Result:
+    def run_again(self, step: int, input: Any, gradient: Gradients) -> Result:
         # The same batch number gives the same dropout masks. BatchNorm must not count the batch twice.
         with kept_buffers(self.stage.part.module):
-            return self.backward(number, self.forward(number, activation=input)["tape"], gradient)
+            return self.backward(step, self.forward(step, activation=input)["tape"], gradient)

@@ -8,13 +8,13 @@ import torch
 from einops import rearrange, reduce
 from torch import Tensor, nn
 
-from sg.engine.schedule import Op, Plan, Turn
-from sg.engine.stage import Stage, Tape
 from sg.errors import UsageError
 from sg.losses import main_output
 from sg.methods.base import Method, Result, Worker, forward_op
 from sg.predictors import Site
 from sg.randomness import seeded
+from sg.stages.schedule import Op, Plan, PlanContext
+from sg.stages.stage import Stage, Tape
 
 
 class DFA(Method):
@@ -26,11 +26,11 @@ class DFA(Method):
     def workers(self, stages: Sequence[Stage], example: tuple[Any, Any]) -> list[Worker]:
         return [_DFAWorker(stage) for stage in stages]
 
-    def plan(self, turn: Turn) -> Plan:
-        early = range(turn.stages - 1)
+    def plan(self, context: PlanContext) -> Plan:
+        early = range(context.stages - 1)
         return (
-            *(forward_op(turn, stage, "forward", ("tape", stage)) for stage in early),
-            forward_op(turn, len(early), "broadcast", *(("error", stage) for stage in early)),
+            *(forward_op(context, stage, "forward", ("tape", stage)) for stage in early),
+            forward_op(context, len(early), "broadcast", *(("error", stage) for stage in early)),
             *(Op(stage, "project", ("tape", "error")) for stage in early),
         )
 
@@ -69,15 +69,15 @@ class _DFAWorker(Worker):
             self.feedback = nn.ModuleList(_Feedback(site) for site in stage.sites)
         stage.add("feedback", self.feedback)
 
-    def broadcast(self, number: int, **message: Any) -> Result:
-        result = self.forward(number, **message)
+    def broadcast(self, step: int, **message: Any) -> Result:
+        result = self.forward(step, **message)
         tape, part = result["tape"], self.stage.part
-        update, (error,) = part.gradients(number, tape.outputs, inputs=[main_output(tape.value)])
+        update, (error,) = part.gradients(step, tape.outputs, inputs=[main_output(tape.value)])
         part.learner.apply(update)
         return {**result, "error": error}
 
-    def project(self, number: int, tape: Tape, error: Tensor) -> Result:
+    def project(self, step: int, tape: Tape, error: Tensor) -> Result:
         gradients = [
             feedback(error, output) for feedback, output in zip(self.feedback, tape.outputs, strict=True)
         ]
-        return self.backward(number, tape, gradients)
+        return self.backward(step, tape, gradients)

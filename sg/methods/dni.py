@@ -9,15 +9,15 @@ import torch
 from torch import Tensor
 
 from sg import torch_internals
-from sg.engine.schedule import Op, Plan, Turn
-from sg.engine.stage import Stage, Tape
 from sg.errors import UsageError
-from sg.injection.crossings import ancestors
 from sg.losses import labelled_share
 from sg.methods.base import Gradients, Method, Result, Worker, locked_plan, merged, to_previous
 from sg.methods.replay import ReplayingWorker, checked_buffer, training_ops, works
+from sg.partition.crossings import ancestors
 from sg.predictors.choice import PredictorSpec, factory_for
 from sg.predictors.cut_predictor import CutPredictor, Prediction, checked_mix, mixed
+from sg.stages.schedule import Op, Plan, PlanContext
+from sg.stages.stage import Stage, Tape
 from sg.trees import detached, tensors_in
 
 
@@ -69,28 +69,28 @@ class DNI(Predicting):
     def make_worker(self, stage: Stage, cuts: Sequence[str]) -> Worker:
         return DNIWorker(stage, self, cuts, self.buffer)
 
-    def plan(self, turn: Turn) -> Plan:
-        if mix := self.mix_at(turn.batch):
-            return locked_plan(turn, "blend", (mix,))
-        return unlocked_plan(turn._replace(batch=0), ("gradient",))
+    def plan(self, context: PlanContext) -> Plan:
+        if mix := self.mix_at(context.batch):
+            return locked_plan(context, "blend", (mix,))
+        return unlocked_plan(context._replace(batch=0), ("gradient",))
 
 
 @lru_cache(maxsize=256)
-def unlocked_plan(turn: Turn, feedback: tuple[str, ...]) -> Plan:
+def unlocked_plan(context: PlanContext, feedback: tuple[str, ...]) -> Plan:
     """Each stage trains, and sends the `feedback` kinds back for the predictor before it to learn from."""
 
     def answered(stage: int) -> bool:
-        return 0 <= stage < turn.stages - 1 and works(turn, stage) and works(turn, stage + 1)
+        return 0 <= stage < context.stages - 1 and works(context, stage) and works(context, stage + 1)
 
     ops = []
-    for stage in range(turn.stages):
+    for stage in range(context.stages):
         back = to_previous(stage, *feedback) if answered(stage - 1) else ()
-        ops += training_ops(turn, stage, *back, *([("guess", stage)] if answered(stage) else []))
+        ops += training_ops(context, stage, *back, *([("guess", stage)] if answered(stage) else []))
         if back:
             ops.append(
-                Op(stage - 1, "grade", ("guess", *feedback), (("lesson", stage - 1),), slack=turn.delay)
+                Op(stage - 1, "grade", ("guess", *feedback), (("lesson", stage - 1),), slack=context.delay)
             )
-            ops.append(Op(stage - 1, "learn", ("lesson",), lag=turn.delay))
+            ops.append(Op(stage - 1, "learn", ("lesson",), lag=context.delay))
     return tuple(ops)
 
 
@@ -125,58 +125,58 @@ class DNIWorker(ReplayingWorker):
             self.part = stage.add("predictor", self.predictor, method.predictor_lr_factor)
             self.estimate = self.synthetic
 
-    def guess(self, number: int, activations: Sequence[Tensor], labels: Any, stash: bool = False) -> Guess:
-        prediction = self.part.call(number, self.predictor, activations, labels, stash=stash)
+    def guess(self, step: int, activations: Sequence[Tensor], labels: Any, stash: bool = False) -> Guess:
+        prediction = self.part.call(step, self.predictor, activations, labels, stash=stash)
         weight = self.stage.scale(labels) / self.predictor.terms(activations)
         return Guess(prediction, weight / labelled_share(labels) if self.stage.sites[0].per_token else weight)
 
-    def backward(self, number: int, tape: Tape, gradient: Gradients | None = None) -> Result:
+    def backward(self, step: int, tape: Tape, gradient: Gradients | None = None) -> Result:
         """Given no gradient, the stage uses its predictor's."""
         if self.stage.is_last:
-            return super().backward(number, tape)
+            return super().backward(step, tape)
         if gradient is None:
-            guess = self.guess(number, detached(tape.outputs), tape.labels, stash=True)
-            return {**self.backward(number, tape, guess.synthetic), "guess": guess}
+            guess = self.guess(step, detached(tape.outputs), tape.labels, stash=True)
+            return {**self.backward(step, tape, guess.synthetic), "guess": guess}
         # Reported at once, so that a non-finite gradient is caught on the step that used it.
         norms = [torch.linalg.vector_norm(each) for each in gradient if each is not None]
         size = reduce(torch.hypot, norms) if norms else torch.zeros(())
         return {
-            **super().backward(number, tape, gradient),
+            **super().backward(step, tape, gradient),
             "metrics": {f"cut/{self.stage.cut}/sg_norm": size},
         }
 
-    def grade(self, number: int, guess: Guess, gradient: Gradients, **feedback: Any) -> Result:
+    def grade(self, step: int, guess: Guess, gradient: Gradients, **feedback: Any) -> Result:
         """The predictor's gradient, at the weights that made the guess."""
         if all(each is None for each in gradient):
             return {"lesson": [None] * len(self.part.learner.parameters)}
         error = self.error(guess, gradient, **feedback)
         loss = self.predictor.with_label_loss(error, guess.prediction)
         scale = guess.weight * self.predictor.terms(guess.prediction.gradients)
-        lesson, _ = self.part.gradients(number, [_ranked_after(loss * scale, guess.prediction)])
+        lesson, _ = self.part.gradients(step, [_ranked_after(loss * scale, guess.prediction)])
         return {"lesson": lesson, "metrics": {f"cut/{self.stage.cut}/predictor_loss": error.detach()}}
 
     def error(self, guess: Guess, gradient: Gradients, **feedback: Tensor) -> Tensor:
         return self.predictor.error(guess.prediction, gradient, guess.weight)
 
-    def learn(self, number: int, lesson: Gradients) -> Result:
+    def learn(self, step: int, lesson: Gradients) -> Result:
         self.part.learner.apply(lesson)
         return {}
 
-    def learn_now(self, number: int, guess: Guess, gradient: Gradients) -> Result:
-        graded = self.grade(number, guess, gradient)
-        return merged(graded, self.learn(number, graded["lesson"]))
+    def learn_now(self, step: int, guess: Guess, gradient: Gradients) -> Result:
+        graded = self.grade(step, guess, gradient)
+        return merged(graded, self.learn(step, graded["lesson"]))
 
-    def relearn(self, number: int, seen: tuple[Sequence[Tensor], Any], gradient: Gradients) -> Result:
+    def relearn(self, step: int, seen: tuple[Sequence[Tensor], Any], gradient: Gradients) -> Result:
         """Learn with a fresh forward pass, where no guess was made for these activations."""
-        return self.learn_now(number, self.guess(number, detached(seen[0]), seen[1]), gradient)
+        return self.learn_now(step, self.guess(step, detached(seen[0]), seen[1]), gradient)
 
-    def blend(self, number: int, mix: float, tape: Tape, gradient: Gradients) -> Result:
+    def blend(self, step: int, mix: float, tape: Tape, gradient: Gradients) -> Result:
         """BP(λ): update from the mixture, and pass it down."""
-        guess = self.guess(number, detached(tape.outputs), tape.labels)
+        guess = self.guess(step, detached(tape.outputs), tape.labels)
         pairs = zip(guess.synthetic, gradient, strict=True)
         mixture = [None if true is None else mixed(ours, true, mix) for ours, true in pairs]
-        return merged(self.backward(number, tape, mixture), self.learn_now(number, guess, gradient))
+        return merged(self.backward(step, tape, mixture), self.learn_now(step, guess, gradient))
 
-    def synthetic(self, activations: Sequence[Tensor], labels: Any, number: int = 0) -> list[Tensor]:
+    def synthetic(self, activations: Sequence[Tensor], labels: Any, step: int = 0) -> list[Tensor]:
         with torch.no_grad():
-            return self.guess(number, activations, labels).synthetic
+            return self.guess(step, activations, labels).synthetic

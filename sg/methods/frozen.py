@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from typing import Any
 
-from sg.engine.schedule import Plan, Turn
-from sg.engine.stage import Stage
 from sg.methods.base import Method, Worker, forward_op
+from sg.stages.schedule import Plan, PlanContext
+from sg.stages.stage import Stage
 
 
 class Frozen(Method):
@@ -14,10 +14,11 @@ class Frozen(Method):
     def workers(self, stages: Sequence[Stage], example: tuple[Any, Any]) -> list[Worker]:
         return [_Worker(stage) for stage in stages]
 
-    def plan(self, turn: Turn) -> Plan:
-        last = turn.stages - 1
+    def plan(self, context: PlanContext) -> Plan:
+        last = context.stages - 1
         return tuple(
-            forward_op(turn, stage, "train" if stage == last else "coast") for stage in range(turn.stages)
+            forward_op(context, stage, "train" if stage == last else "forward_no_grad")
+            for stage in range(context.stages)
         )
 
 

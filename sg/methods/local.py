@@ -8,14 +8,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from sg.engine.schedule import Op, Plan, Turn
-from sg.engine.stage import Stage, Tape
 from sg.errors import UsageError
 from sg.losses import labelled_share
 from sg.methods.base import Gradients, Method, Result, Worker
 from sg.methods.replay import ReplayingWorker, checked_buffer, training_ops
 from sg.predictors import Critic, Site
 from sg.randomness import seeded
+from sg.stages.schedule import Op, Plan, PlanContext
+from sg.stages.stage import Stage, Tape
 
 
 @dataclass
@@ -46,14 +46,14 @@ class Local(Method):
             workers[-1].readout = _readout(stages)
         return list(workers)
 
-    def plan(self, turn: Turn) -> Plan:
-        ops = [op for stage in range(turn.stages) for op in training_ops(turn, stage)]
-        if self.share_readout and turn.stages > 1 and turn.batch % self.refresh == self.refresh - 1:
-            early = range(turn.stages - 1)
-            ops.append(Op(turn.stages - 1, "publish", writes=tuple(("readout", stage) for stage in early)))
+    def plan(self, context: PlanContext) -> Plan:
+        ops = [op for stage in range(context.stages) for op in training_ops(context, stage)]
+        if self.share_readout and context.stages > 1 and context.batch % self.refresh == self.refresh - 1:
+            early = range(context.stages - 1)
+            ops.append(Op(context.stages - 1, "publish", writes=tuple(("readout", stage) for stage in early)))
             # Late by the pipeline's depth too, so that no stage waits for the copy.
             ops += [
-                Op(stage, "adopt", ("readout",), lag=turn.delay * (len(early) - stage)) for stage in early
+                Op(stage, "adopt", ("readout",), lag=context.delay * (len(early) - stage)) for stage in early
             ]
         return tuple(ops)
 
@@ -97,30 +97,30 @@ class _LocalWorker(ReplayingWorker):
         self.part = stage.add("heads", nn.ModuleList(self.heads), method.head_lr_factor)
         self.estimate = lambda activations, labels: self._gradients(0, activations, labels)[2]
 
-    def backward(self, number: int, tape: Tape, gradient: Gradients | None = None) -> Result:
+    def backward(self, step: int, tape: Tape, gradient: Gradients | None = None) -> Result:
         if self.stage.is_last:
-            return super().backward(number, tape)
-        loss, update, local = self._gradients(number, tape.outputs, tape.labels)
+            return super().backward(step, tape)
+        loss, update, local = self._gradients(step, tape.outputs, tape.labels)
         self.part.learner.apply(update)
-        super().backward(number, tape, local)
+        super().backward(step, tape, local)
         return {"metrics": {f"cut/{self.stage.cut}/head_loss": loss}}
 
-    def publish(self, number: int) -> Result:
+    def publish(self, step: int) -> Result:
         assert self.readout is not None
         return {"readout": self.readout.detach().clone()}
 
-    def adopt(self, number: int, readout: Tensor) -> Result:
+    def adopt(self, step: int, readout: Tensor) -> Result:
         for head in self.heads:
             head.readout.copy_(readout)
         return {}
 
-    def _gradients(self, number: int, activations: Sequence[Tensor], labels: Any) -> tuple[Tensor, Any, Any]:
+    def _gradients(self, step: int, activations: Sequence[Tensor], labels: Any) -> tuple[Tensor, Any, Any]:
         """The heads' loss, and its gradients for the heads and for the activations."""
         leaves = [activation.detach().requires_grad_() for activation in activations]
         with torch.enable_grad():
-            loss = self.part.call(number, self._loss, leaves, labels)
+            loss = self.part.call(step, self._loss, leaves, labels)
             scaled = loss * self.stage.scale(labels)
-            return loss.detach(), *self.part.gradients(number, [scaled], inputs=leaves)
+            return loss.detach(), *self.part.gradients(step, [scaled], inputs=leaves)
 
     def _loss(self, activations: Sequence[Tensor], labels: Any) -> Tensor:
         losses = [

@@ -11,17 +11,17 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from sg.engine.schedule import Plan, Turn
-from sg.engine.stage import Stage
 from sg.errors import UsageError, unknown
-from sg.injection.probe import untouched
 from sg.losses import IGNORED_LABEL
 from sg.methods.base import Method, Result, Worker, forward_op
+from sg.partition.probe import untouched
 from sg.predictors import PredictorSpec
 from sg.predictors.cut_predictor import CutPredictor
 from sg.recurrent import Recurrent, WindowEdge, upcoming_targets
 from sg.recurrent.curriculum import FIRST_SYMBOL, TASKS, Level
 from sg.recurrent.predictors import CUT
+from sg.stages.schedule import Plan, PlanContext
+from sg.stages.stage import Stage
 
 
 @dataclass
@@ -57,8 +57,8 @@ class RecurrentDNI(Method):
         require_mean_loss(stages[0])
         return [RecurrentWorker(stages[0], self, example)]
 
-    def plan(self, turn: Turn) -> Plan:
-        return (forward_op(turn, 0, "train"),)
+    def plan(self, context: PlanContext) -> Plan:
+        return (forward_op(context, 0, "train"),)
 
 
 def require_mean_loss(stage: Stage) -> None:
@@ -97,24 +97,24 @@ class RecurrentWorker(Worker):
                 if isinstance(module, CutPredictor):
                     stage.add(name, module, method.predictor_lr_factor)
         # The first window cannot show whether a later one draws, so every window is seeded.
-        stage.part.draws |= {"forward": True, "backward": True}
+        stage.part.uses_rng |= {"forward": True, "backward": True}
 
-    def train(self, number: int, **message: Any) -> Result:
+    def train(self, step: int, **message: Any) -> Result:
         value, labels = message["batch"]
         inputs, ends = _with_ends(value)
         if not self.method.curriculum:
-            return {"metrics": self._through_windows(number, inputs, labels, ends)}
+            return {"metrics": self._through_windows(step, inputs, labels, ends)}
         level = Level(**self.memory["level"])
-        metrics = self._through_windows(number, *level.episode(inputs), None)
+        metrics = self._through_windows(step, *level.episode(inputs), None)
         level = level.after(metrics["loss"].item(), longest=inputs.shape[1])
         self.memory = {**self.memory, "level": asdict(level)}
         return {"metrics": metrics}
 
-    def standing(self) -> dict[str, float]:
+    def gauges(self) -> dict[str, float]:
         return {"solved_length": self.memory["level"]["solved"]} if self.method.curriculum else {}
 
     def _through_windows(
-        self, number: int, inputs: Tensor, labels: Tensor, ends: Tensor | None
+        self, step: int, inputs: Tensor, labels: Tensor, ends: Tensor | None
     ) -> dict[str, Tensor]:
         steps = inputs.shape[self.model.time_axis]
         edges = [*range(0, steps, self.method.window or steps)[1:], steps]
@@ -145,7 +145,7 @@ class RecurrentWorker(Worker):
         edge.carried = self.memory.get("carried", {})
         losses, measures = [], defaultdict(list)
         for index, (start, stop) in enumerate(pairwise([0, *edges])):
-            key = number, index  # for the random numbers, which must differ between windows
+            key = step, index  # for the random numbers, which must differ between windows
             losses.append(self._update(key, self.stage.part.call(key, window, index, start, stop)))
             for name, value in edge.measures.items():
                 measures[f"cut/{CUT}/{name}"].append(value)

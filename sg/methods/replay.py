@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from sg.engine.schedule import Op, Turn
-from sg.engine.stage import Stage
 from sg.errors import UsageError
 from sg.methods.base import Result, Worker, forward_op
+from sg.stages.schedule import Op, PlanContext
+from sg.stages.stage import Stage
 
 MAX_BUFFER = 1000
 
@@ -16,18 +16,18 @@ def checked_buffer(size: int) -> int:
     return size
 
 
-def works(turn: Turn, stage: int) -> bool:
-    return turn.active is None or turn.active[stage]
+def works(context: PlanContext, stage: int) -> bool:
+    return context.active is None or context.active[stage]
 
 
-def training_ops(turn: Turn, stage: int, *writes: tuple[str, int]) -> list[Op]:
+def training_ops(context: PlanContext, stage: int, *writes: tuple[str, int]) -> list[Op]:
     """The stage's "train" operation, or what takes its place when it or the stage before it is busy."""
-    op = forward_op(turn, stage, "train", *writes)
-    if turn.active is None or stage == 0:
-        return [op] if works(turn, stage) else []
-    if not works(turn, stage):
-        return [Op(stage, "remember", op.reads)] if works(turn, stage - 1) else []
-    return [op._replace(name="replay", reads=op.reads if works(turn, stage - 1) else ())]
+    op = forward_op(context, stage, "train", *writes)
+    if context.active is None or stage == 0:
+        return [op] if works(context, stage) else []
+    if not works(context, stage):
+        return [Op(stage, "remember", op.reads)] if works(context, stage - 1) else []
+    return [op._replace(name="replay", reads=op.reads if works(context, stage - 1) else ())]
 
 
 class ReplayingWorker(Worker):
@@ -37,14 +37,14 @@ class ReplayingWorker(Worker):
         super().__init__(stage)
         self.buffer = buffer
 
-    def remember(self, number: int, activation: Any) -> Result:
+    def remember(self, step: int, activation: Any) -> Result:
         entries = [{"uses": 0, "message": activation}, *self.memory.get("replay", [])]
         self.memory["replay"] = entries[: self.buffer]
         return {}
 
-    def replay(self, number: int, activation: Any = None) -> Result:
+    def replay(self, step: int, activation: Any = None) -> Result:
         if activation is not None:
-            self.remember(number, activation)
+            self.remember(step, activation)
         entry = min(self.memory["replay"], key=lambda entry: entry["uses"])
         entry["uses"] += 1
-        return self.train(number, activation=entry["message"])
+        return self.train(step, activation=entry["message"])

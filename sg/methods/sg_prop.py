@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from sg.engine.schedule import Plan, Turn
-from sg.engine.stage import Stage, Tape
 from sg.errors import UsageError
 from sg.methods.base import Gradients, Result, Worker, locked_plan, merged
 from sg.methods.dni import DNIWorker, Predicting
+from sg.stages.schedule import Plan, PlanContext
+from sg.stages.stage import Stage, Tape
 
 
 @dataclass
@@ -27,18 +27,16 @@ class SGProp(Predicting):
     def make_worker(self, stage: Stage, cuts: Sequence[str]) -> Worker:
         return _PropagatingWorker(stage, self, cuts)
 
-    def plan(self, turn: Turn) -> Plan:
-        return locked_plan(turn, "propagate", (self.alpha,))
+    def plan(self, context: PlanContext) -> Plan:
+        return locked_plan(context, "propagate", (self.alpha,))
 
 
 class _PropagatingWorker(DNIWorker):
-    def propagate(self, number: int, alpha: float, tape: Tape, gradient: Gradients) -> Result:
+    def propagate(self, step: int, alpha: float, tape: Tape, gradient: Gradients) -> Result:
         leaves = [output.detach().requires_grad_() for output in tape.outputs]
-        guess = self.guess(number, leaves, tape.labels)
+        guess = self.guess(step, leaves, tape.labels)
         error = self.error(guess, gradient) * self.stage.scale(tape.labels)
-        _, slopes = self.part.gradients(number, [error], inputs=leaves)
+        _, slopes = self.part.gradients(step, [error], inputs=leaves)
         pairs = zip(guess.synthetic, slopes, strict=True)
         signal = [ours if slope is None else ours + alpha * slope for ours, slope in pairs]
-        return merged(
-            self.backward(number, tape, signal), self.relearn(number, (leaves, tape.labels), gradient)
-        )
+        return merged(self.backward(step, tape, signal), self.relearn(step, (leaves, tape.labels), gradient))

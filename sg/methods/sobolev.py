@@ -8,14 +8,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sg.engine.schedule import Plan, Turn
-from sg.engine.stage import Stage, Tape
 from sg.errors import UsageError
 from sg.losses import default_loss, main_output
 from sg.methods.base import Gradients, Method, Result, Worker
 from sg.methods.dni import DNIWorker, Guess, Predicting, unlocked_plan
 from sg.predictors import Critic
 from sg.predictors.critic import sample_losses
+from sg.stages.schedule import Plan, PlanContext
+from sg.stages.stage import Stage, Tape
 
 
 @dataclass
@@ -42,8 +42,8 @@ class Sobolev(Method):
         settings = Predicting(critic, self.predictor_lr_factor)
         return [_SobolevWorker(stage, settings, self) for stage in stages]
 
-    def plan(self, turn: Turn) -> Plan:
-        return unlocked_plan(turn._replace(batch=0), ("gradient", "value"))
+    def plan(self, context: PlanContext) -> Plan:
+        return unlocked_plan(context._replace(batch=0), ("gradient", "value"))
 
 
 class _SobolevWorker(DNIWorker):
@@ -51,8 +51,8 @@ class _SobolevWorker(DNIWorker):
         super().__init__(stage, settings, ())
         self.method = method
 
-    def backward(self, number: int, tape: Tape, gradient: Gradients | None = None) -> Result:
-        result = super().backward(number, tape, gradient)
+    def backward(self, step: int, tape: Tape, gradient: Gradients | None = None) -> Result:
+        result = super().backward(step, tape, gradient)
         if self.stage.is_last:
             output = main_output(tape.value).detach()
             result["value"] = sample_losses(output, tape.labels, tape.labels.is_floating_point())

@@ -7,12 +7,12 @@ from typing import Any
 
 import torch
 
-from sg.engine.schedule import Op, Plan, Turn
-from sg.engine.stage import Stage, Tape
 from sg.errors import UsageError
 from sg.methods.base import Result, Worker, forward_op, to_previous
 from sg.methods.dni import DNIWorker, Predicting
 from sg.randomness import derive_seed
+from sg.stages.schedule import Op, Plan, PlanContext
+from sg.stages.stage import Stage, Tape
 from sg.trees import detached
 
 
@@ -31,35 +31,37 @@ class Sparse(Predicting):
         if not 0 < self.p <= 1:
             raise UsageError(f"p must be above 0 and at most 1, not {self.p}.")
 
-    def updating(self, turn: Turn) -> list[int]:
+    def updating(self, context: PlanContext) -> list[int]:
         """The stages that update on this batch, in their order."""
-        draws = random.Random(derive_seed(turn.seed, "updating", turn.batch))
-        return [stage for stage in draws.sample(range(turn.stages), turn.stages) if draws.random() < self.p]
+        draws = random.Random(derive_seed(context.seed, "updating", context.batch))
+        return [
+            stage for stage in draws.sample(range(context.stages), context.stages) if draws.random() < self.p
+        ]
 
     def make_worker(self, stage: Stage, cuts: Sequence[str]) -> Worker:
         return SparseWorker(stage, self, cuts)
 
-    def plan(self, turn: Turn) -> Plan:
-        updating = self.updating(turn)
+    def plan(self, context: PlanContext) -> Plan:
+        updating = self.updating(context)
         ops = []
-        for stage in range(turn.stages):
+        for stage in range(context.stages):
             kept = [("tape", stage)] * (stage in updating) + [("seen", stage)] * (stage + 1 in updating)
-            ops.append(forward_op(turn, stage, "look", *kept, args=(stage in updating,)))
+            ops.append(forward_op(context, stage, "look", *kept, args=(stage in updating,)))
         for stage in updating:
             ops.append(Op(stage, "update", ("tape",), to_previous(stage, "gradient")))
             if stage:
-                ops.append(Op(stage - 1, "relearn", ("seen", "gradient"), lag=turn.delay))
+                ops.append(Op(stage - 1, "relearn", ("seen", "gradient"), lag=context.delay))
         return tuple(ops)
 
 
 class SparseWorker(DNIWorker):
-    def look(self, number: int, updates: bool, **message: Any) -> Result:
+    def look(self, step: int, updates: bool, **message: Any) -> Result:
         with torch.set_grad_enabled(updates):
-            result = self.forward(number, **message)
+            result = self.forward(step, **message)
         tape = result["tape"]
         return {**result, "seen": (detached(tape.outputs), tape.labels)}
 
-    def update(self, number: int, tape: Tape) -> Result:
+    def update(self, step: int, tape: Tape) -> Result:
         if self.stage.is_last:
-            return self.backward(number, tape)
-        return self.backward(number, tape, self.synthetic(detached(tape.outputs), tape.labels, number))
+            return self.backward(step, tape)
+        return self.backward(step, tape, self.synthetic(detached(tape.outputs), tape.labels, step))

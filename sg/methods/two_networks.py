@@ -8,14 +8,14 @@ import torch
 from einops import rearrange, repeat
 from torch import Tensor
 
-from sg.engine.schedule import Op, Plan, Turn
-from sg.engine.stage import Stage
 from sg.errors import UsageError, unknown
 from sg.methods.base import Gradients, Method, Result, Worker, forward_op, locked_plan
 from sg.methods.recurrent import require_mean_loss
 from sg.predictors import PredictorSpec, Site
 from sg.predictors.choice import factory_for
 from sg.predictors.cut_predictor import CutPredictor
+from sg.stages.schedule import Op, Plan, PlanContext
+from sg.stages.stage import Stage
 from sg.trees import detached
 
 ARMS = ("locked", "no_feedback", "dni")
@@ -47,15 +47,15 @@ class TwoNetworks(Method):
         require_mean_loss(fast)
         return [Worker(fast) if self.arm == "locked" else FastWorker(fast, self, example), Worker(slow)]
 
-    def plan(self, turn: Turn) -> Plan:
+    def plan(self, context: PlanContext) -> Plan:
         if self.arm == "locked":
-            return locked_plan(turn)
+            return locked_plan(context)
         if self.arm == "no_feedback":
-            return forward_op(turn, 0, "train"), forward_op(turn, 1, "train")
+            return forward_op(context, 0, "train"), forward_op(context, 1, "train")
         return (
-            forward_op(turn, 0, "train", ("sent", 0)),
-            forward_op(turn, 1, "train", ("gradient", 0)),
-            Op(0, "learn", ("sent", "gradient"), lag=turn.delay),
+            forward_op(context, 0, "train", ("sent", 0)),
+            forward_op(context, 1, "train", ("gradient", 0)),
+            Op(0, "learn", ("sent", "gradient"), lag=context.delay),
         )
 
 
@@ -73,11 +73,11 @@ class FastWorker(Worker):
             self.predictor = CutPredictor([site], factory, stage.part.settings.seed)
             self.part = stage.add("predictor", self.predictor, method.predictor_lr_factor)
 
-    def train(self, number: int, **message: Any) -> Result:
+    def train(self, step: int, **message: Any) -> Result:
         inputs, labels = message["batch"]
         part, state, messages, reports = self.stage.part, None, [], []
         for tick, piece in enumerate(inputs.split(self.network.period, dim=1)):
-            key = number << 32 | tick  # for the random numbers, which must differ between ticks
+            key = step << 32 | tick  # for the random numbers, which must differ between ticks
             sent, report, state = part.call(key, self.network.tick, piece, detached(state))
             roots = [self.stage.loss(report, labels[:, tick])]
             gradients = [torch.full_like(roots[0], 1 / labels.shape[1])]
@@ -92,7 +92,7 @@ class FastWorker(Worker):
         stacked = torch.stack(messages, dim=1)
         return {"activation": ((stacked, torch.stack(reports, dim=1)), labels), "sent": (stacked, labels)}
 
-    def learn(self, number: int, sent: tuple[Tensor, Tensor], gradient: Gradients) -> Result:
+    def learn(self, step: int, sent: tuple[Tensor, Tensor], gradient: Gradients) -> Result:
         """One lesson from all of a batch's messages, once the slow network has answered them."""
         assert self.predictor is not None
         stacked, labels = sent
@@ -100,10 +100,10 @@ class FastWorker(Worker):
             rearrange(each, "b tick width -> (b tick) width") for each in (stacked, gradient[0])
         )
         wanted = repeat(labels[:, -1], "b -> (b tick)", tick=stacked.shape[1])
-        prediction = self.part.call(number, self.predictor, [messages], wanted)
+        prediction = self.part.call(step, self.predictor, [messages], wanted)
         error = self.predictor.error(prediction, [targets], self._weight(labels))
         loss = self.predictor.with_label_loss(error, prediction) * self.stage.loss_scale
-        self.part.learner.apply(self.part.gradients(number, [loss])[0])
+        self.part.learner.apply(self.part.gradients(step, [loss])[0])
         return {"metrics": {f"cut/{self.stage.cut}/predictor_loss": error.detach()}}
 
     def _weight(self, labels: Tensor) -> float:

@@ -10,13 +10,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from sg.engine.schedule import BATCH, Op, Plan, Turn
-from sg.engine.stage import Stage
 from sg.errors import UsageError
-from sg.injection.probe import untouched
 from sg.methods.base import Result, Worker, merged, to_previous
 from sg.methods.sparse import Sparse, SparseWorker
+from sg.partition.probe import untouched
 from sg.randomness import seeded
+from sg.stages.schedule import BATCH, Op, Plan, PlanContext
+from sg.stages.stage import Stage
 from sg.trees import detached
 
 
@@ -57,35 +57,35 @@ class Unlocked(Sparse):
     def make_worker(self, stage: Stage, cuts: Sequence[str]) -> Worker:
         return _UnlockedWorker(stage, self, cuts)
 
-    def plan(self, turn: Turn) -> Plan:
+    def plan(self, context: PlanContext) -> Plan:
         ops = []
-        for stage in self.updating(turn):
-            onward = (("example", stage + 1),) if stage + 1 < turn.stages else ()
+        for stage in self.updating(context):
+            onward = (("example", stage + 1),) if stage + 1 < context.stages else ()
             ops.append(Op(stage, "alone", (BATCH,), (*onward, *to_previous(stage, "seen", "gradient"))))
             if onward:
-                ops.append(Op(stage + 1, "imitate", ("example",), lag=turn.delay))
+                ops.append(Op(stage + 1, "imitate", ("example",), lag=context.delay))
             if stage:
-                ops.append(Op(stage - 1, "relearn", ("seen", "gradient"), lag=turn.delay))
+                ops.append(Op(stage - 1, "relearn", ("seen", "gradient"), lag=context.delay))
         return tuple(ops)
 
 
 class _UnlockedWorker(SparseWorker):
-    def alone(self, number: int, batch: tuple[Tensor, Any]) -> Result:
+    def alone(self, step: int, batch: tuple[Tensor, Any]) -> Result:
         value, labels = batch
         if self.stage.index:
             with torch.no_grad():
-                value = self._synthetic_input(number, value)
-        result = self.forward(number, activation=(value, labels))
-        result = merged(result, self.update(number, result["tape"]))
+                value = self._synthetic_input(step, value)
+        result = self.forward(step, activation=(value, labels))
+        result = merged(result, self.update(step, result["tape"]))
         return {**result, "example": (batch[0], detached(result["tape"].value)), "seen": ([value], labels)}
 
-    def imitate(self, number: int, example: tuple[Tensor, Tensor]) -> Result:
+    def imitate(self, step: int, example: tuple[Tensor, Tensor]) -> Result:
         part = self.stage.helpers["input model"]
-        guess = self._synthetic_input(number, example[0])
+        guess = self._synthetic_input(step, example[0])
         error = F.mse_loss(guess, example[1].to(guess.dtype))
-        part.learner.apply(part.gradients(number, [error])[0])
+        part.learner.apply(part.gradients(step, [error])[0])
         return {"metrics": {f"stage/{self.stage.index}/input_loss": error.detach()}}
 
-    def _synthetic_input(self, number: int, data: Tensor) -> Tensor:
+    def _synthetic_input(self, step: int, data: Tensor) -> Tensor:
         part = self.stage.helpers["input model"]
-        return part.call(number, part.module, data)
+        return part.call(step, part.module, data)

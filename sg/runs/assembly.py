@@ -1,5 +1,6 @@
 """Making a run's objects from its config."""
 
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -15,7 +16,7 @@ from sg.data.base import Batch
 from sg.engine import Engine
 from sg.engine.executors import Executor
 from sg.errors import UsageError, unknown
-from sg.injection import Balanced, Every
+from sg.partition import Balanced, Every
 from sg.randomness import seeded
 from sg.runs.config.components import build, build_factory, build_function, call
 from sg.runs.config.schema import Config, Injection, Schedule
@@ -27,7 +28,8 @@ COPIES_OF_A_PARAMETER = 4  # itself, its gradient and Adam's two moments
 
 def resolve_device(name: str) -> str:
     if name == "auto":
-        return "cuda" if torch.cuda.is_available() else "cpu"
+        # Under torchrun, each rank of a host needs a GPU of its own.
+        return "cuda" if torch.cuda.device_count() >= int(os.environ.get("LOCAL_WORLD_SIZE", 1)) else "cpu"
     kind, _, index = name.partition(":")
     if name != "cpu" and not (kind == "cuda" and (name == kind or index.isdecimal())):
         raise unknown("device", name, ["auto", "cpu", "cuda", "cuda:0"])

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from sg.injection import survey
+from sg.partition import survey
 from sg.runs.assembly import build_data, build_model, training_batches
 from sg.runs.config import Config
 

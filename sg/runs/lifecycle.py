@@ -137,7 +137,7 @@ def _results(loop: Loop, test_scores: dict[str, float], plot: bool) -> Summary:
         "status": "finished",
         **{f"test_{name}": score for name, score in test_scores.items()},
         **{name: value for name, value in rows[-1].items() if name.startswith("val_")},
-        **engine.standing(),
+        **engine.gauges(),
         "train_loss": rows[-1]["loss"],
         "train_seconds": seconds,
         "wall_seconds": rows[-1]["wall_seconds"],

@@ -48,7 +48,7 @@ class Loop:
         if checkpoint := load_checkpoint(folder):
             engine.load_state_dict(checkpoint["engine"])
             self.progress = Progress(**checkpoint["progress"])
-        self._logs_in_passing = engine.executor.ranks > 1 and not engine.standing()
+        self._logs_in_passing = engine.executor.ranks > 1 and not engine.gauges()
         self.first_step = self.saved_step = engine.step
         self._began = time.perf_counter() - self.progress.wall_seconds
 
@@ -124,7 +124,7 @@ class Loop:
             return None
         scores = self.evaluate(engine, self.data.val, self.stop) if validates else {}
         row = self._clock(engine.step) | {f"val_{name}": score for name, score in scores.items()}
-        row |= engine.standing()
+        row |= engine.gauges()
         if diagnoses:
             row |= engine.diagnose(*next(training_batches(self.config, self.data, engine.step)))
         return row | self._means()

@@ -9,9 +9,9 @@ import torch
 from sg.engine.executors.distributed.nccl_transport import NcclTransport
 from sg.engine.executors.distributed.rank_runner import RankRunner
 from sg.engine.job import Tick
-from sg.engine.schedule import Op, Task
 from sg.errors import UsageError
 from sg.runs.ranks import _own_gpu
+from sg.stages.schedule import Op, Task
 
 GPU = torch.device("cuda", 1)
 

@@ -92,7 +92,7 @@ def test_checkpointed_stages_recompute_the_same_dropout_masks_on_threads():
     for engine in engines:
         engine.run(DATA * 3)
     assert_same_weights(engines[0].model, engines[1].model)
-    assert [engine.stages[0].part.draws["backward"] for engine in engines] == [False, True]
+    assert [engine.stages[0].part.uses_rng["backward"] for engine in engines] == [False, True]
 
 
 def test_checkpointing_is_refused_where_it_would_use_newer_weights():

@@ -6,8 +6,8 @@ import torch
 from torch import nn
 
 from sg import decouple, kernels, methods, torch_internals
-from sg.engine.learner import Learner
 from sg.models import FCN
+from sg.stages.learner import Learner
 from tests.networks import assert_same_weights, engine_for
 
 

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 import sg
 from sg.engine.executors import Threads
-from sg.engine.schedule import BATCH, Op, Schedule, Turn, checked
+from sg.stages.schedule import BATCH, Op, PlanContext, Schedule, checked
 from tests.networks import EVERY_METHOD, assert_same_weights, batches, engine_for, network
 
 METHODS = st.sampled_from(sorted(EVERY_METHOD))
@@ -16,7 +16,7 @@ METHODS = st.sampled_from(sorted(EVERY_METHOD))
 @given(METHODS, st.integers(1, 9), st.integers(0, 6), st.integers(0, 30))
 def test_every_read_follows_its_write_and_few_messages_wait(name, stages, delay, restart):
     method = EVERY_METHOD[name]()
-    schedule = Schedule(lambda batch: method.plan(Turn(stages, delay, batch)))
+    schedule = Schedule(lambda batch: method.plan(PlanContext(stages, delay, batch)))
     waiting = set()
     for step in range(80):
         if step == restart:

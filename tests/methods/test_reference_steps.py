@@ -10,7 +10,7 @@ from torch import nn
 from torch.autograd import grad
 
 from sg import methods
-from sg.engine.schedule import Turn
+from sg.stages.schedule import PlanContext
 from tests.networks import CLASSES, assert_same_weights, batches, engine_for, network
 
 RATE, STAGES, SIZE = 0.05, 4, 8
@@ -170,7 +170,7 @@ def test_sparse_updates(delay, factor):
     late = Delay(delay)
     for step, (x, y) in enumerate(DATA):
         inputs, outputs = run_apart(model, x)
-        for k in method.updating(Turn(STAGES, 0, step)):
+        for k in method.updating(PlanContext(STAGES, 0, step)):
             last = k == STAGES - 1
             output = F.cross_entropy(outputs[k], y) if last else outputs[k]
             signal = None if last else predictors[k](outputs[k], y).detach() / SIZE
@@ -183,7 +183,7 @@ def test_sparse_updates(delay, factor):
 
 
 def test_sparse_updates_come_at_rate_p_in_any_order():
-    turns = [methods.Sparse(p=0.3).updating(Turn(3, 0, step)) for step in range(3000)]
+    turns = [methods.Sparse(p=0.3).updating(PlanContext(3, 0, step)) for step in range(3000)]
     assert sum(map(len, turns)) / 9000 == pytest.approx(0.3, abs=0.02)
     assert len({tuple(turn) for turn in turns if len(turn) == 3}) == 6
 
@@ -199,7 +199,7 @@ def test_complete_unlock(delay, factor):
         descend(imitator, slopes((imitator(x) - output).square().mean(), imitator), factor)
 
     for step, (x, y) in enumerate(DATA):
-        for k in method.updating(Turn(STAGES, 0, step)):
+        for k in method.updating(PlanContext(STAGES, 0, step)):
             last = k == STAGES - 1
             value = (imitators[k](x) if k else x).detach().requires_grad_()
             output = F.cross_entropy(model[k](value), y) if last else model[k](value)

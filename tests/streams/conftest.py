@@ -5,4 +5,4 @@ import pytest
 def _gpu_optimisers(request, monkeypatch):
     """On the simulated GPU, optimisers take their rate as a tensor, as they do on a real one."""
     if not request.node.get_closest_marker("gpu"):
-        monkeypatch.setattr("sg.engine.learner._on_gpu", lambda parameter: True)
+        monkeypatch.setattr("sg.stages.learner._on_gpu", lambda parameter: True)

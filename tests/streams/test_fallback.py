@@ -92,7 +92,7 @@ def test_an_eager_stage_exchanges_lagged_messages_with_graphs():
 def test_an_operation_that_looks_at_the_batch_number_runs_eagerly():
     class Resting(Worker):
         def train(self, number, **message):
-            return (self.coast if number % 6 == 5 else super().train)(number, **message)
+            return (self.forward_no_grad if number % 6 == 5 else super().train)(number, **message)
 
     class Method(Frozen):
         def workers(self, stages, example):

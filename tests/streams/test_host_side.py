@@ -8,10 +8,10 @@ import torch
 from torch import nn
 from torch.autograd.graph import get_gradient_edge
 
-from sg.engine.schedule import Op
-from sg.engine.stage import Stage
 from sg.methods import Backprop, Delayed, Frozen, Worker
 from sg.methods.delayed import _DelayedWorker
+from sg.stages.schedule import Op
+from sg.stages.stage import Stage
 from tests.streams.cases import assert_same_state, assert_serial_result, batches, build, plain
 from tests.streams.simulated import SimulatedStreams
 

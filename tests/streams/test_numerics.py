@@ -8,10 +8,10 @@ from torch import nn
 from torch.nn.utils.rnn import pack_padded_sequence
 
 from sg.cuda_numerics import repeatable_cudnn
-from sg.engine.part import Settings
-from sg.injection.crossings import ancestors
+from sg.partition.crossings import ancestors
 from sg.predictors import Site
 from sg.predictors.critic import Critic, repeatable_pool
+from sg.stages.part import Settings
 from tests.streams.cases import batches, build, plain
 
 CUDA = torch.device("cuda")

@@ -2,12 +2,10 @@
 
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from sg.engine.job import Job
-
-if TYPE_CHECKING:
-    from sg.methods.base import Worker
+from sg.methods.base import Worker
 
 
 class Executor:
@@ -20,7 +18,7 @@ class Executor:
     def prepare(self, costs: Sequence[float], settings: dict[str, Any]) -> None:
         """Called once, with each stage's cost and, as plain values, the settings that decide the result."""
 
-    def attach(self, workers: Sequence["Worker"]) -> None:
+    def attach(self, workers: Sequence[Worker]) -> None:
         """Called before the first job, and again after the engine has loaded a state."""
 
     def run(self, job: Job) -> None:
@@ -29,11 +27,11 @@ class Executor:
     def refresh(self, everything: bool = False) -> None:
         """Update the weights of stages that ran elsewhere; with `everything`, all of their state."""
 
-    def borrowing(self) -> AbstractContextManager[None]:
+    def exclusive_access(self) -> AbstractContextManager[None]:
         """For a reader that changes the stages and puts them back: they are current, and its alone."""
         return nullcontext()
 
-    def agreed(self, state: Any) -> Any:
+    def broadcast_state(self, state: Any) -> Any:
         """The state that every process is to load."""
         return state
 

@@ -6,10 +6,10 @@ import torch
 
 from sg.engine import executors
 from sg.engine.executors import Executor, Serial, Streams, Threads
-from sg.engine.schedule import Plan, overlaps
 from sg.errors import unknown
+from sg.stages.schedule import Plan, overlaps
 
-# Below this many floating-point operations in a stage's forward pass, threads mostly wait for Python's lock.
+# Below this many floating-point operations in a stage's forward pass, threads mostly wait for the GIL.
 _SMALLEST_STAGE = 2e6
 # Above this share of the work, one stage on one core would set the pace.
 _LARGEST_SHARE = 0.7

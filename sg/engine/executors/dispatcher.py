@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from sg.engine.job import Job, Messages, Tick
-from sg.engine.schedule import Key, Task
+from sg.stages.schedule import Key, Task
 
 
 @dataclass(eq=False, slots=True)

@@ -1,14 +1,12 @@
 """The reference executor."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from sg.engine.executors.base import Executor
 from sg.engine.executors.cpu_graphs import CpuGraphs
 from sg.engine.job import Job
-
-if TYPE_CHECKING:
-    from sg.methods.base import Worker
+from sg.methods.base import Worker
 
 
 class Serial(Executor):
@@ -23,7 +21,7 @@ class Serial(Executor):
         self.graphs = graphs
         self._graphs = CpuGraphs(enabled=False)
 
-    def attach(self, workers: Sequence["Worker"]) -> None:
+    def attach(self, workers: Sequence[Worker]) -> None:
         self._graphs = CpuGraphs(self.graphs and workers[0].stage.part.device.type == "cpu")
 
     def describe(self) -> dict[str, Any]:

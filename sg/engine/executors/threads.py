@@ -4,7 +4,7 @@ import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import psutil
 import torch
@@ -14,10 +14,8 @@ from sg.engine.executors.cpu_graphs import CpuGraphs
 from sg.engine.executors.dispatcher import Dispatcher
 from sg.engine.job import Job, Tick
 from sg.errors import StageError, UsageError
+from sg.methods.base import Worker
 from sg.randomness import GENERATOR_LOCK
-
-if TYPE_CHECKING:
-    from sg.methods.base import Worker
 
 MAX_WORKERS = 256
 
@@ -25,7 +23,7 @@ MAX_WORKERS = 256
 class Threads(Executor):
     """`workers` threads, by default one for each core or stage, that share PyTorch's thread count.
 
-    With `graphs`, steady steps run from a recording, which needs no turns at Python's lock.
+    With `graphs`, steady steps run from a recording, which needs no turns at the GIL.
     """
 
     name = "threads"
@@ -39,7 +37,7 @@ class Threads(Executor):
         self.workers, self.graphs = workers or 1, graphs
         self._graphs = CpuGraphs(graphs)
 
-    def attach(self, workers: Sequence["Worker"]) -> None:
+    def attach(self, workers: Sequence[Worker]) -> None:
         if any(worker.stage.part.device.type != "cpu" for worker in workers):
             raise UsageError("executor=threads runs on the CPU. On a GPU use streams or serial.")
         # With one thread for each operation, asking for this executor still means running side by side.

@@ -13,14 +13,14 @@ from sg.engine.executors.cpu_graphs.reach import Reach, Unrecordable, first_line
 from sg.engine.executors.cpu_graphs.recording import Recording
 from sg.engine.executors.forms import form
 from sg.engine.job import Job, Messages, Metrics, Tick
-from sg.engine.schedule import Op, Task
 from sg.errors import StageError
+from sg.stages.schedule import Op, Task
 from sg.trees import tensors_in
 
 PATIENCE = 8
 """How often a kind of batch must come before it is recorded. It doubles while recordings do not pay."""
 _STEPS_THAT_PAY = 64
-_TAKES = 2
+_RECORDINGS = 2
 _MAX_RECORDED, _MAX_COUNTED = 16, 256
 
 
@@ -78,7 +78,7 @@ class CpuGraphs:
         return job.perform(task, inputs, self._computes.pop(task, None))
 
     def _advance(self, job: Job, kind: _Kind, tasks: Sequence[Task], batch: Any) -> None:
-        if len(kind.recordings) < _TAKES:
+        if len(kind.recordings) < _RECORDINGS:
             if not kind.recordings:
                 self._recorded += 1
             if self._recorded > _MAX_RECORDED and not kind.recordings:
@@ -95,7 +95,7 @@ class CpuGraphs:
             first, second = kind.recordings
             if obstacle := first.obstacle or second.obstacle:
                 raise Unrecordable(obstacle)
-            if first.takes != second.takes:
+            if first.records != second.records:
                 raise Unrecordable("the work differs from batch to batch")
             kind.programs = programs(first)
 

@@ -6,11 +6,11 @@ from typing import Any
 
 from torch import Tensor
 
-from sg.engine.executors.cpu_graphs.recording import Call, Name, Recording, Stretch, Update
+from sg.engine.executors.cpu_graphs.recording import Call, Name, Recording, Segment, Update
 from sg.engine.executors.cpu_graphs.script import names_in, scripted
 from sg.engine.job import Messages, Metrics
-from sg.engine.part import seeded_call
-from sg.engine.schedule import BATCH, Op, Task
+from sg.stages.part import seeded_call
+from sg.stages.schedule import BATCH, Op, Task
 from sg.trees import TensorSlots, tensors_in
 
 Values = dict[Name, Tensor]
@@ -51,30 +51,32 @@ def programs(recording: Recording) -> dict[Op, Program]:
     built: dict[Op, Program] = {}
     wanted: dict[tuple[str, int], list[Name]] = {}
     for op in reversed([op for op in recording.plan if not op.lag]):
-        take = recording.takes[op]
-        sends = {channel: wanted[channel] for channel in op.writes if channel not in take.late}
-        live = set(names_in([sends, take.late, take.metrics]))
+        record = recording.records[op]
+        sends = {channel: wanted[channel] for channel in op.writes if channel not in record.late}
+        live = set(names_in([sends, record.late, record.metrics]))
         pieces = []
-        for piece in reversed(_joined(take.pieces)):
+        for piece in reversed(_joined(record.pieces)):
             after = set(live)
             run, made = _update(piece, live) if isinstance(piece, Update) else _kernels(piece, live)
             if run is not None:
                 pieces.append((run, list((live | made) - after)))
         held = {name: recording.held[name] for name in live & set(recording.held)}
-        live -= {*held, *take.batch}
-        for kind, known in zip(op.reads, take.arrivals, strict=True):
+        live -= {*held, *record.batch}
+        for kind, known in zip(op.reads, record.arrivals, strict=True):
             wanted[kind, op.stage] = list(live & known)
             live -= known
-        built[op] = Program(held, take.batch, pieces[::-1], sends, take.late, take.shells, take.metrics)
+        built[op] = Program(
+            held, record.batch, pieces[::-1], sends, record.late, record.shells, record.metrics
+        )
     return built
 
 
-def _joined(pieces: Sequence[Stretch | Update]) -> list[Stretch | Update]:
-    joined: list[Stretch | Update] = []
+def _joined(pieces: Sequence[Segment | Update]) -> list[Segment | Update]:
+    joined: list[Segment | Update] = []
     for piece in pieces:
         last = joined[-1] if joined else None
-        if isinstance(piece, Stretch) and isinstance(last, Stretch) and not (piece.seeds or last.seeds):
-            joined[-1] = Stretch(last.calls + piece.calls)
+        if isinstance(piece, Segment) and isinstance(last, Segment) and not (piece.seeds or last.seeds):
+            joined[-1] = Segment(last.calls + piece.calls)
         else:
             joined.append(piece)
     return joined
@@ -88,11 +90,11 @@ def _update(update: Update, live: set[Name]) -> tuple[Piece, set[Name]]:
     ), set()
 
 
-def _kernels(stretch: Stretch, live: set[Name]) -> tuple[Piece | None, set[Name]]:
+def _kernels(segment: Segment, live: set[Name]) -> tuple[Piece | None, set[Name]]:
     """The piece and what it makes. `live` changes from what is wanted after it to what is wanted before."""
     after, gives = set(live), []
     calls: list[Call] = []
-    for call in reversed(stretch.calls):
+    for call in reversed(segment.calls):
         results = list(names_in(call.results))
         if live.isdisjoint(results):
             if call.kernel.is_view:
@@ -107,7 +109,7 @@ def _kernels(stretch: Stretch, live: set[Name]) -> tuple[Piece | None, set[Name]
     if not calls:
         return None, set()
     takes = list(live.intersection(names_in([call.arguments for call in calls])))
-    function, seeds = scripted(calls[::-1], takes, gives), stretch.seeds
+    function, seeds = scripted(calls[::-1], takes, gives), segment.seeds
 
     def run(values: Values, batch: int) -> None:
         values.update(zip(gives, function(*map(values.__getitem__, takes)), strict=True))

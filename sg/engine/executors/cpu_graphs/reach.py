@@ -17,8 +17,8 @@ from torch import Tensor, nn
 
 from sg import torch_internals
 from sg.engine.executors.forms import PLAIN
-from sg.engine.learner import Learner
-from sg.engine.part import Settings
+from sg.stages.learner import Learner
+from sg.stages.part import Settings
 
 HIDDEN_READS = {"tolist", "numpy", "__array__", "__dlpack__", "__repr__", "__format__", "apply_", "map_"}
 """They read a tensor's values without a kernel, where a recording would not see it."""

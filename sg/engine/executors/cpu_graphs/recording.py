@@ -13,10 +13,10 @@ from torch.overrides import TorchFunctionMode
 from sg.engine.executors.cpu_graphs.reach import HIDDEN_READS, Reach, Unrecordable, first_line, is_ordinary
 from sg.engine.executors.forms import WatchedNumber, form
 from sg.engine.job import Job, Messages, Metrics
-from sg.engine.learner import Learner
-from sg.engine.part import Part
-from sg.engine.recorder import RECORDER
-from sg.engine.schedule import BATCH, Op, Plan, Task
+from sg.stages.learner import Learner
+from sg.stages.part import Part
+from sg.stages.recorder import RECORDER
+from sg.stages.schedule import BATCH, Op, Plan, Task
 from sg.torch_internals import TorchDispatchMode
 from sg.trees import TensorSlots, map_tensors, tensors_in
 
@@ -44,7 +44,7 @@ class Call(NamedTuple):
 
 
 @dataclass
-class Stretch:
+class Segment:
     """Kernels with no Python between them. `seeds` is the part and phase whose random numbers they draw."""
 
     calls: list[Call] = field(default_factory=list)
@@ -57,10 +57,10 @@ class Update(NamedTuple):
 
 
 @dataclass
-class Take:
-    """One operation. Two takes are equal if one graph could have done both."""
+class OpRecord:
+    """One operation. Two records are equal if one graph could have done both."""
 
-    pieces: list[Stretch | Update] = field(default_factory=lambda: [Stretch()])
+    pieces: list[Segment | Update] = field(default_factory=lambda: [Segment()])
     arrivals: list[set[Name]] = field(default_factory=list)
     """For each message that it reads, the tensors that its writer knew."""
     batch: list[Name] = field(default_factory=list)
@@ -76,7 +76,7 @@ class Recording:
     """The operations of one batch that have no lag. They may run in several threads."""
 
     def __init__(self, plan: Plan, reach: Reach) -> None:
-        self.plan, self.takes = plan, dict[Op, Take]()
+        self.plan, self.records = plan, dict[Op, OpRecord]()
         self.held = {Name(f"held {index}"): each for index, each in enumerate(reach.tensors)}
         self.obstacle: str | None = None
         self._reach = reach
@@ -85,7 +85,7 @@ class Recording:
 
     @property
     def complete(self) -> bool:
-        return len(self.takes) == sum(not op.lag for op in self.plan)
+        return len(self.records) == sum(not op.lag for op in self.plan)
 
     def compute(self, job: Job, task: Task, inputs: Sequence[Any]) -> tuple[Messages, Metrics]:
         op = task.op
@@ -95,9 +95,9 @@ class Recording:
             for kind, message in zip(op.reads, inputs, strict=True):
                 known = self._known.pop((kind, op.stage), {})
                 watch.names |= known
-                watch.take.arrivals.append(set(known.values()))
+                watch.record.arrivals.append(set(known.values()))
                 if kind == BATCH:
-                    watch.take.batch = [watch.christen(each) for each in tensors_in(message)]
+                    watch.record.batch = [watch.assign_id(each) for each in tensors_in(message)]
         token = RECORDER.set(watch)
         try:
             with _HiddenReads(watch), watch:
@@ -111,18 +111,18 @@ class Recording:
                 elif any(each.requires_grad for each in tensors_in(message)):
                     raise Unrecordable("a message for a later step holds a part of autograd's graph")
                 else:
-                    names = watch.take.late[channel] = watch.named(tensors_in(message))
+                    names = watch.record.late[channel] = watch.named(tensors_in(message))
                     shell = map_tensors(lambda _: torch.empty(0), message)
-                    watch.take.shells[channel] = TensorSlots(shell, range(len(names)))
-                    watch.take.forms.append(form(message))
-            watch.take.metrics = watch.named(metrics)
+                    watch.record.shells[channel] = TensorSlots(shell, range(len(names)))
+                    watch.record.forms.append(form(message))
+            watch.record.metrics = watch.named(metrics)
             if watch.number.used:
                 raise Unrecordable(f"its '{op.name}' depends on the batch's number")
             if not self._reach.unchanged():
                 raise Unrecordable("Python-side state changes during a step")
         if watch.obstacle:
             self.obstacle = self.obstacle or f"in {job.workers[op.stage].stage.name}, {watch.obstacle}"
-        self.takes[op] = watch.take
+        self.records[op] = watch.record
         return dict(zip(task.outputs, messages.values(), strict=True)), metrics
 
 
@@ -137,7 +137,7 @@ def _identity(tensor: Tensor) -> Hashable:
 class _Watch(TorchDispatchMode):
     def __init__(self, index: int, number: WatchedNumber) -> None:
         super().__init__()
-        self.number, self.take = number, Take()
+        self.number, self.record = number, OpRecord()
         self.names: dict[Hashable, Name] = {}
         self.obstacle: str | None = None
         self.paused = False
@@ -153,7 +153,7 @@ class _Watch(TorchDispatchMode):
         except Exception as error:
             self.obstacle = self.obstacle or first_line(error)
 
-    def christen(self, tensor: Tensor) -> Name:
+    def assign_id(self, tensor: Tensor) -> Name:
         self._count += 1
         name = self.names[_identity(tensor)] = Name(f"{self._index}.{self._count}")
         return name
@@ -170,7 +170,7 @@ class _Watch(TorchDispatchMode):
         with self.noting():
             if self._scope is not None:
                 raise Unrecordable("an update runs inside a forward pass")
-            self.take.pieces += [Update(learner, self.named(list(gradients))), Stretch()]
+            self.record.pieces += [Update(learner, self.named(list(gradients))), Segment()]
         yield
         self.paused = False
 
@@ -179,10 +179,10 @@ class _Watch(TorchDispatchMode):
         if self._scope is not None:
             self.obstacle = self.obstacle or "one seeded call runs inside another"
         self._scope, self._generator = (part, phase, batch), torch.get_rng_state()
-        self.take.pieces.append(Stretch())
+        self.record.pieces.append(Segment())
         yield
         self._scope = None
-        self.take.pieces.append(Stretch())
+        self.record.pieces.append(Segment())
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -210,7 +210,7 @@ class _Watch(TorchDispatchMode):
                 raise Unrecordable(f"it draws random numbers that are not seeded by the batch ({func})")
             if not torch.equal(self._generator, torch.get_rng_state()):
                 raise Unrecordable("it sets the random generator, as activation checkpointing does")
-            self._stretch.seeds = self._scope[:2]
+            self._segment.seeds = self._scope[:2]
         rest = func._schema.arguments[len(args) :]
         return func, self.named([*args, *(kwargs.get(each.name, each.default_value) for each in rest)])
 
@@ -223,12 +223,12 @@ class _Watch(TorchDispatchMode):
             raise Unrecordable(f"an operation makes more than {_MAX_CALLS:,} tensors")
         returns = len(kernel._schema.returns)
         results = [] if not returns else [result] if returns == 1 else list(result)
-        self._stretch.calls.append(Call(kernel, arguments, map_tensors(self.christen, results)))
+        self._segment.calls.append(Call(kernel, arguments, map_tensors(self.assign_id, results)))
 
     @property
-    def _stretch(self) -> Stretch:
-        assert isinstance(self.take.pieces[-1], Stretch)
-        return self.take.pieces[-1]
+    def _segment(self) -> Segment:
+        assert isinstance(self.record.pieces[-1], Segment)
+        return self.record.pieces[-1]
 
 
 def _draws(kernel: Any) -> bool:

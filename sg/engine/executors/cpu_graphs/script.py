@@ -1,4 +1,4 @@
-"""Turns recorded kernels into a function that PyTorch's C++ interpreter runs without Python's lock."""
+"""Turns recorded kernels into a function that PyTorch's C++ interpreter runs without the GIL."""
 
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any

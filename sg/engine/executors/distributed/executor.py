@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from datetime import timedelta
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -19,9 +19,7 @@ from sg.engine.executors.distributed.roles import Leader, follow
 from sg.engine.executors.distributed.wire import loaded, saved
 from sg.engine.job import Job
 from sg.errors import UsageError
-
-if TYPE_CHECKING:
-    from sg.methods.base import Worker
+from sg.methods.base import Worker
 
 MAX_TIMEOUT = 86_400
 RUN, LOAD, CLOSE = "run", "load a state", "close the engine"
@@ -81,7 +79,7 @@ class Distributed(Executor):
                         f"Ranks 0 and {rank} built engines that differ in: {', '.join(differing)}."
                     )
 
-    def attach(self, workers: Sequence["Worker"]) -> None:
+    def attach(self, workers: Sequence[Worker]) -> None:
         control = self._connect()
         with self._propagating_errors():
             self._transport = self._transport or self._transport_for(control, workers[0].stage.part.device)
@@ -107,12 +105,12 @@ class Distributed(Executor):
             raise
 
     @contextmanager
-    def borrowing(self) -> Iterator[None]:
+    def exclusive_access(self) -> Iterator[None]:
         self.refresh()
         with self._remote_stages.lock:
             yield
 
-    def agreed(self, state: Any) -> Any:
+    def broadcast_state(self, state: Any) -> Any:
         if self._control is not None and self._control.error is not None and not self._kept_open:
             self._disconnect()
         control = self._connect()

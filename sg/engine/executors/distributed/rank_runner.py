@@ -11,7 +11,7 @@ from sg.engine.executors.distributed.control_plane import ControlPlane
 from sg.engine.executors.distributed.rendezvous import use_device
 from sg.engine.executors.threads import running
 from sg.engine.job import Job, Messages, Tick
-from sg.engine.schedule import BATCH, Task
+from sg.stages.schedule import BATCH, Task
 
 Report = tuple[int, int, int, str, float]
 """A metric's tick, batch, stage, name and value."""

@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
@@ -10,9 +10,7 @@ from sg.engine.executors.distributed.control_plane import ControlPlane
 from sg.engine.executors.distributed.wire import loaded, saved
 from sg.engine.job import Messages
 from sg.engine.state import load_stages, stage_state
-
-if TYPE_CHECKING:
-    from sg.methods.base import Worker
+from sg.methods.base import Worker
 
 
 class RemoteStageCache:
@@ -21,7 +19,7 @@ class RemoteStageCache:
     Their stages cannot change meanwhile, because no job starts until every rank has come to it.
     """
 
-    def __init__(self, control: ControlPlane, workers: Sequence["Worker"], owners: Sequence[int]) -> None:
+    def __init__(self, control: ControlPlane, workers: Sequence[Worker], owners: Sequence[int]) -> None:
         self._control = control
         self._workers_of = [
             [worker for worker, owner in zip(workers, owners, strict=True) if owner == rank]
@@ -66,7 +64,7 @@ class RemoteStageCache:
         except Exception as error:
             self._control.fail(error)
 
-    def _state(self, worker: "Worker", everything: bool) -> dict[str, Any]:
+    def _state(self, worker: Worker, everything: bool) -> dict[str, Any]:
         modules = [part.module for part in worker.stage.parts]
         return {
             "modules": [module.state_dict() for module in modules],
@@ -75,7 +73,7 @@ class RemoteStageCache:
             **(stage_state(worker, self._mailbox) if everything else {"memory": worker.memory}),
         }
 
-    def _load(self, workers: Sequence["Worker"], states: list[dict[str, Any]], everything: bool) -> None:
+    def _load(self, workers: Sequence[Worker], states: list[dict[str, Any]], everything: bool) -> None:
         for worker, state in zip(workers, states, strict=True):
             for part, weights, buffers in zip(
                 worker.stage.parts, state["modules"], state["buffers"], strict=True

@@ -10,9 +10,9 @@ from typing import Any
 
 from sg.engine.executors.distributed.rank_runner import RankRunner, Report
 from sg.engine.job import Job, Tick
-from sg.engine.schedule import Op, Task
 from sg.errors import StageError
 from sg.randomness import GENERATOR_LOCK
+from sg.stages.schedule import Op, Task
 
 _UPDATES = ("messages", "progress", "settled")
 

@@ -5,25 +5,24 @@ output that the caller has kept would make each backward pass signal that stream
 """
 
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import nn
 from torch.autograd.graph import get_gradient_edge
 
-if TYPE_CHECKING:
-    from sg.methods.base import Worker
+from sg.methods.base import Worker
 
 _OURS, _PROBED = "sg.ours", "sg.probed"
 
 
-def claim_accumulators(workers: Sequence["Worker"]) -> None:
+def claim_accumulators(workers: Sequence[Worker]) -> None:
     """Mark the nodes that are alive now as needed: a batch in flight finds its gradients through them."""
     for parameter in _parameters(workers):
         _marks(parameter)[_OURS] = True
 
 
-def renew_foreign_accumulators(workers: Sequence["Worker"]) -> None:
+def renew_foreign_accumulators(workers: Sequence[Worker]) -> None:
     """Part each weight from a node that is alive and unclaimed. Its stage's next pass makes a new one."""
     for parameter in _parameters(workers):
         # A mark outlives this line only if some graph holds the node.
@@ -36,7 +35,7 @@ def renew_foreign_accumulators(workers: Sequence["Worker"]) -> None:
             parameter.data = data
 
 
-def _parameters(workers: Sequence["Worker"]) -> Iterator[nn.Parameter]:
+def _parameters(workers: Sequence[Worker]) -> Iterator[nn.Parameter]:
     for worker in workers:
         for part in worker.stage.parts:
             yield from part.learner.parameters

@@ -14,9 +14,9 @@ from sg.engine.executors.streams.cuda import Event, Graph
 from sg.engine.executors.streams.op_trace import OpTrace
 from sg.engine.executors.streams.stage_streams import StageStreams
 from sg.engine.job import Job, Metrics
-from sg.engine.part import Part
-from sg.engine.schedule import BATCH, Op, Task
 from sg.randomness import derive_seed
+from sg.stages.part import Part
+from sg.stages.schedule import BATCH, Op, Task
 
 Channel = tuple[str, int]
 Report = tuple[Task, str, float]
@@ -107,7 +107,7 @@ class Slot:
         seeds: list[tuple[torch.Generator, Part, str]] = []
 
         def using_generator(part: Part, phase: str, batch: object) -> AbstractContextManager[None]:
-            if not part.draws[phase]:
+            if not part.uses_rng[phase]:
                 return nullcontext()
             seeds.append((graph.generators[len(seeds)], part, phase))
             return graph.using_generator(seeds[-1][0])

@@ -1,7 +1,7 @@
 """Stages side by side on one or more GPUs."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
@@ -14,9 +14,7 @@ from sg.engine.executors.streams.launcher import Launcher
 from sg.engine.executors.streams.stage_streams import StageStreams, spread
 from sg.engine.job import Job
 from sg.errors import UsageError
-
-if TYPE_CHECKING:
-    from sg.methods.base import Worker
+from sg.methods.base import Worker
 
 
 class Streams(Executor):
@@ -50,7 +48,7 @@ class Streams(Executor):
                 "Free running needs device=cpu and executor=threads. A recorded order replays on a GPU."
             )
 
-    def attach(self, workers: Sequence["Worker"]) -> None:
+    def attach(self, workers: Sequence[Worker]) -> None:
         self.close()
         names = self.devices or [worker.stage.part.device for worker in workers]
         if len(names) > len(workers):

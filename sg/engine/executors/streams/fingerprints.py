@@ -1,14 +1,12 @@
 """What a graph bakes in, as values that can be compared."""
 
 from collections.abc import Iterator, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from torch import Tensor, nn
 
 from sg.engine.executors.forms import PLAIN
-
-if TYPE_CHECKING:
-    from sg.methods.base import Worker
+from sg.methods.base import Worker
 
 HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 _MODULE_INTERNALS = set(vars(nn.Module())) - {"training", "_parameters", "_buffers", "_modules", *HOOKS}
@@ -17,7 +15,7 @@ _MODULE_INTERNALS = set(vars(nn.Module())) - {"training", "_parameters", "_buffe
 class PythonState:
     """A stage's attributes at one moment. Objects are known by identity, so it keeps them alive."""
 
-    def __init__(self, worker: "Worker") -> None:
+    def __init__(self, worker: Worker) -> None:
         self._alive: list[Any] = []
         self._values = {
             (holder, name): self._fingerprint(value)
@@ -46,7 +44,7 @@ class PythonState:
         return (id(value),)
 
 
-def _holders(worker: "Worker") -> Iterator[tuple[str, Mapping[str, Any]]]:
+def _holders(worker: Worker) -> Iterator[tuple[str, Mapping[str, Any]]]:
     yield "worker", vars(worker)
     yield "stage", vars(worker.stage)
     yield "loss", getattr(worker.stage.loss, "__dict__", {})

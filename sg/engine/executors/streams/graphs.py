@@ -5,7 +5,6 @@ import logging
 from collections import Counter
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
 
 from sg.engine.executors.forms import form
 from sg.engine.executors.streams.buffers import empty_buffers
@@ -14,11 +13,9 @@ from sg.engine.executors.streams.fingerprints import PythonState
 from sg.engine.executors.streams.op_trace import OpTrace
 from sg.engine.executors.streams.stage_streams import StageStreams
 from sg.engine.job import Job, Messages
-from sg.engine.schedule import Op, Plan, Task
+from sg.methods.base import Worker
+from sg.stages.schedule import Op, Plan, Task
 from sg.trees import tensors_in
-
-if TYPE_CHECKING:
-    from sg.methods.base import Worker
 
 log = logging.getLogger(__name__)
 
@@ -54,7 +51,7 @@ class InFlightBatch:
 
 
 class Graphs:
-    def __init__(self, streams: StageStreams, workers: Sequence["Worker"]) -> None:
+    def __init__(self, streams: StageStreams, workers: Sequence[Worker]) -> None:
         self._streams, self._workers = streams, workers
         self.in_flight: dict[int, InFlightBatch] = {}
         self.captured: set[int] = set()

@@ -12,9 +12,9 @@ from sg.engine.executors.streams.graphs import Graphs, InFlightBatch
 from sg.engine.executors.streams.op_trace import trace_op
 from sg.engine.executors.streams.stage_streams import StageStreams
 from sg.engine.job import Job, Messages, Metrics, Tick
-from sg.engine.schedule import Key, Task, overlaps
 from sg.engine.timeline import MAX_SPANS
 from sg.errors import StageError
+from sg.stages.schedule import Key, Task, overlaps
 from sg.trees import tensors_in
 
 # How many ticks the host may be ahead, and so how many batches are on the device at once.

@@ -8,17 +8,17 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from sg.engine.executors.forms import WatchedNumber, form
 from sg.engine.executors.streams.buffers import empty_buffers
 from sg.engine.executors.streams.cuda import Cuda
 from sg.engine.executors.streams.fingerprints import HOOKS, PythonState
 from sg.engine.job import Job, Messages, Metrics
-from sg.engine.part import Part, seeded_call
-from sg.engine.schedule import Task
-from sg.engine.stage import Stage
 from sg.randomness import generator_states
+from sg.stages.part import Part, seeded_call
+from sg.stages.schedule import Task
+from sg.stages.stage import Stage
+from sg.torch_internals import TorchDispatchMode
 from sg.trees import tensors_in
 
 aten = torch.ops.aten
@@ -47,7 +47,7 @@ def trace_op(cuda: Cuda, job: Job, task: Task, inputs: Sequence[Any]) -> tuple[M
 
     @contextmanager
     def recording_rng(part: Part, phase: str, batch: object) -> Iterator[None]:
-        tracer.rng_allowed = part.draws.get(phase, True)
+        tracer.rng_allowed = part.uses_rng.get(phase, True)
         if tracer.rng_allowed:
             trace.rng_calls.append((part, phase))
             batch_index.used |= batch is not batch_index
@@ -77,7 +77,7 @@ def _stage_eager_reason(stage: Stage) -> str | None:
     for part in stage.parts:
         if not part.learner.capturable:
             return f"its optimiser ({type(part.learner.optimizer).__name__}) is not capturable"
-        if part.draws.get("backward"):
+        if part.uses_rng.get("backward"):
             return "its backward pass recomputes or draws random numbers"
         for each in part.module.modules():
             if any(getattr(each, hooks) for hooks in HOOKS):

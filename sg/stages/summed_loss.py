@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sg.injection.probe import fresh_copy
 from sg.losses import Loss, labelled_share, main_output
+from sg.partition.probe import fresh_copy
 from sg.trees import map_tensors
 
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from sg.errors import UsageError
-from sg.injection.crossings import ancestors
+from sg.partition.crossings import ancestors
 from sg.predictors import Site
 
 

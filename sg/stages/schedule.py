@@ -52,7 +52,7 @@ class Task(NamedTuple):
         return [(kind, stage, self.batch) for kind, stage in self.op.writes]
 
 
-class Turn(NamedTuple):
+class PlanContext(NamedTuple):
     """All that a plan may depend on. `active` says which stages take this batch when they run freely."""
 
     stages: int

@@ -10,9 +10,9 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from sg import torch_internals
-from sg.engine.adam import Update, direct_update
-from sg.engine.recorder import RECORDER
 from sg.errors import UsageError
+from sg.stages.adam import Update, direct_update
+from sg.stages.recorder import RECORDER
 
 OptimizerFactory = Callable[[list[nn.Parameter]], Optimizer]
 

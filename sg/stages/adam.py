@@ -38,7 +38,7 @@ def direct_update(optimizer: Optimizer, parameters: Sequence[Tensor]) -> Update 
         ]
         if given:
             slopes, weights, first, second, steps, counters = zip(*given, strict=True)
-            # Through memory, since each call into PyTorch hands Python's lock to another thread.
+            # Through memory, since each call into PyTorch hands the GIL to another thread.
             for counter in counters:
                 counter[0] += 1
             with torch_internals.below_autograd():

@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from sg.engine.part import Part
-from sg.engine.summed_loss import SummedLoss
 from sg.errors import UsageError
 from sg.losses import Loss, default_loss
 from sg.predictors import Site
+from sg.stages.part import Part
+from sg.stages.summed_loss import SummedLoss
 from sg.trees import TensorSlots, call_with, map_tensors, tensors_in
 
 
@@ -23,6 +23,8 @@ class Tape(NamedTuple):
     """The tensors that carry a gradient over the cut; on the last stage, the loss."""
     value: Any
     labels: Any
+    at_cut: list[Tensor]
+    """What the cut's injector sees: its module's differentiable outputs, then the tensors that skip it."""
 
 
 @dataclass(eq=False)
@@ -83,7 +85,9 @@ class Stage:
             raise UsageError("It overwrote its input, which it did not do for the example.")
         if self.outputs_weights:
             output = map_tensors(Tensor.clone, output)
-        return Tape(inputs, self._exits(output) if loss is None else [loss], output, labels)
+        if loss is not None:
+            return Tape(inputs, [loss], output, labels, [])
+        return Tape(inputs, self._exits(output), output, labels, TensorSlots.differentiable(output).tensors)
 
     def scale(self, labels: Any) -> Tensor | float:
         """The loss over its batch mean, for a batch with these labels."""

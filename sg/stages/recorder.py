@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Protocol
 from torch import Tensor
 
 if TYPE_CHECKING:
-    from sg.engine.learner import Learner
-    from sg.engine.part import Part
+    from sg.stages.learner import Learner
+    from sg.stages.part import Part
 
 
 class Recorder(Protocol):

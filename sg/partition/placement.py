@@ -8,7 +8,7 @@ from typing import Any
 from torch import nn
 
 from sg.errors import UsageError, unknown
-from sg.injection.survey import Candidate, survey
+from sg.partition.survey import Candidate, survey
 
 
 @dataclass(frozen=True)

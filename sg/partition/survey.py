@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from sg.injection.crossings import ancestors, crossings
-from sg.injection.probe import fresh_copy, run_trial, untouched, watching, whole_graph
 from sg.operations import OperationCounter
+from sg.partition.crossings import ancestors, crossings
+from sg.partition.probe import fresh_copy, run_trial, untouched, watching, whole_graph
 from sg.trees import call_with, tensors_in
 
 

@@ -10,13 +10,13 @@ import torch
 from torch import Tensor, nn
 
 from sg.cuda_numerics import cuda_bf16_autocast
-from sg.engine.learner import Learner, OptimizerFactory
-from sg.engine.recorder import RECORDER
 from sg.errors import UsageError
-from sg.injection.crossings import ancestors
 from sg.kernels import OneDNNProducts
+from sg.partition.crossings import ancestors
 from sg.randomness import generator_states, seeded
 from sg.saved import recomputes, stashed_weights
+from sg.stages.learner import Learner, OptimizerFactory
+from sg.stages.recorder import RECORDER
 
 Seeding = Callable[["Part", str, Hashable], AbstractContextManager[None]]
 
@@ -64,7 +64,7 @@ class Part:
     device: torch.device
     settings: Settings
     rate_factor: float = 1.0
-    draws: dict[str, bool] = field(default_factory=dict)
+    uses_rng: dict[str, bool] = field(default_factory=dict)
     """Whether "forward" and "backward" use the default generators. The first call of each finds out."""
     stashes: bool = False
 
@@ -93,7 +93,7 @@ class Part:
     def call(self, batch: Hashable, function: Callable[..., Any], *args: Any, stash: bool = False) -> Any:
         """Run `function`, which uses the module. With `stash`, its backward pass ignores later updates."""
         with ExitStack() as contexts:
-            if self.settings.seed_every_call or self.draws.get("forward", True):
+            if self.settings.seed_every_call or self.uses_rng.get("forward", True):
                 contexts.enter_context(self._random("forward", batch))
             if self.settings.bf16:
                 contexts.enter_context(self.settings.precision(self.device))
@@ -122,15 +122,15 @@ class Part:
         if pairs and wanted:
             roots, seeds = zip(*pairs, strict=True)
             nodes = (node for root in roots if root.grad_fn for node in ancestors(root.grad_fn))
-            if "backward" not in self.draws and recomputes(nodes):
+            if "backward" not in self.uses_rng and recomputes(nodes):
                 if self.stashes:
                     raise UsageError(
                         "Activation checkpointing would recompute with newer weights than the forward pass "
                         "used. Turn it off for this method."
                     )
                 # It sets the shared generator while it recomputes, and then hides that it did.
-                self.draws["backward"] = True
-            with self._random("backward", batch) if self.draws.get("backward", True) else nullcontext():
+                self.uses_rng["backward"] = True
+            with self._random("backward", batch) if self.uses_rng.get("backward", True) else nullcontext():
                 found = list(torch.autograd.grad(roots, wanted, seeds, allow_unused=True))
         split = len(self.learner.parameters)
         return found[:split], found[split:]
@@ -140,12 +140,12 @@ class Part:
         recorder = RECORDER.get()
         noted = nullcontext() if recorder is None else recorder.seeded(self, phase, batch)
         with self.settings.seeding(self, phase, batch), noted:
-            if phase in self.draws:
+            if phase in self.uses_rng:
                 yield
                 return
             before = generator_states(self.device)
             yield
-            self.draws[phase] = not all(map(torch.equal, before, generator_states(self.device)))
+            self.uses_rng[phase] = not all(map(torch.equal, before, generator_states(self.device)))
 
 
 @contextmanager

@@ -8,10 +8,10 @@ from typing import Any
 from torch import nn
 
 from sg.errors import LeakError, UsageError, unknown
-from sg.injection.crossings import Crossing, ancestors, crossings
-from sg.injection.placement import After, resolve_names
-from sg.injection.probe import Trial, run_trial
-from sg.injection.survey import survey
+from sg.partition.crossings import Crossing, ancestors, crossings
+from sg.partition.placement import After, resolve_names
+from sg.partition.probe import Trial, run_trial
+from sg.partition.survey import survey
 
 TIED_CHOICES = ("refuse", "freeze", "untie")
 DECOUPLED_MARK = "_sg_decoupled"
@@ -100,7 +100,7 @@ def _give_own_instance(model: nn.Module, name: str) -> None:
 
 
 def _check_each_runs_once(trial: Trial, names: Sequence[str]) -> None:
-    used = set(ancestors(trial.output.grad_fn)) if trial.output.grad_fn else set()
+    used = {node for output in trial.outputs if output.grad_fn for node in ancestors(output.grad_fn)}
     for name in names:
         if name not in trial.calls:
             raise UsageError(

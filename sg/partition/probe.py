@@ -11,7 +11,6 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import CheckpointFunction
 
-from sg.injection.injector import GradientInjector
 from sg.losses import main_output
 from sg.randomness import GENERATOR_LOCK, seeded
 from sg.trees import TensorSlots, call_with, map_tensors, tensors_in
@@ -100,11 +99,22 @@ def watching(modules: Mapping[str, nn.Module], watch: Callable[[str, Any], Any])
         yield
 
 
+class _Mark(torch.autograd.Function):
+    """One node in the graph for all the tensors at a cut."""
+
+    @staticmethod
+    def forward(ctx: Any, *tensors: Tensor) -> tuple[Tensor, ...]:
+        ctx.activation_inputs = slice(None)
+        return tuple(tensor.clone() for tensor in tensors)
+
+
 @dataclass
 class Trial:
-    """One forward pass with a bare injector after each named module, in the order that they finished."""
+    """One forward pass with a node of its own after each named module, in the order that they finished."""
 
     output: Tensor = field(init=False)
+    outputs: list[Tensor] = field(init=False)
+    """Every tensor that the model returned, `output` among them."""
     values: dict[str, Any] = field(default_factory=dict)
     calls: dict[str, int] = field(default_factory=dict)
     nodes: dict[str, Any] = field(default_factory=dict)
@@ -118,9 +128,10 @@ def run_trial(model: nn.Module, example: Any, names: Iterable[str]) -> Trial:
         trial.values[name] = output
         if not any(tensor.requires_grad for tensor in tensors_in(output)):
             return None
-        injected = GradientInjector(name)(output)
-        trial.nodes[name] = next(tensor.grad_fn for tensor in tensors_in(injected) if tensor.requires_grad)
-        return injected
+        slots = TensorSlots.differentiable(output)
+        marked = _Mark.apply(*slots.tensors)
+        trial.nodes[name] = marked[0].grad_fn
+        return slots.fill(marked)
 
     modules = {name: model.get_submodule(name) for name in names}
     with (
@@ -129,7 +140,8 @@ def run_trial(model: nn.Module, example: Any, names: Iterable[str]) -> Trial:
         whole_graph(),
         watching(modules, watch),
     ):
-        trial.output = main_output(call_with(model, fresh_copy(example)))
+        output = call_with(model, fresh_copy(example))
+    trial.output, trial.outputs = main_output(output), tensors_in(output)
     return trial
 
 

@@ -24,10 +24,14 @@ def crossings(
 ) -> list[Crossing]:
     """Walk back from `output` and from each cut; a node that two walks reach is a crossing.
 
-    `cuts` maps each injector's node to its name, in forward order.
+    `cuts` maps each cut's node to its name, in forward order. A node's `activation_inputs` is the slice of
+    its inputs that cross the cut.
     """
     boundary = {*cuts, *(tensor.grad_fn for tensor in inputs)}
-    starts = [(name, _parents(node)[: len(node.call.layouts)]) for node, name in cuts.items()]
+    starts = [
+        (name, [parent for parent, _ in node.next_functions[node.activation_inputs]])
+        for node, name in cuts.items()
+    ]
     stage_of: dict[Node, str | None] = {}
     shared: dict[Node, str] = {}
     for stage, roots in [*starts, (None, [output.grad_fn])]:
@@ -55,11 +59,6 @@ def ancestors(node: Node, stop: Collection[Node] = ()) -> Iterator[Node]:
             if parent not in seen:
                 seen.add(parent)
                 pending.append(parent)
-
-
-def _parents(injector_node: Node) -> list[Node]:
-    # The first input is the injector's anchor.
-    return [parent for parent, _ in injector_node.next_functions[1:]]
 
 
 def _describe(model: nn.Module, node: Node, cut: str) -> Crossing:
