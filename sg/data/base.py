@@ -15,6 +15,7 @@ from sg.errors import UsageError, unknown
 from sg.randomness import derive_seed
 
 Task = Literal["classification", "regression", "language"]
+Unit = Literal["character", "token", "word"]
 Batch = tuple[Any, Tensor]
 Device = torch.device | str
 CPU = torch.device("cpu")
@@ -64,10 +65,13 @@ class Data:
     val: Split | None
     test: Split | None
     fingerprint: str  # changes with the contents, so that a resume on other data can be refused
+    unit: Unit = "token"  # what one label of language data is, and so what its scores are per
 
     def __post_init__(self) -> None:
         if self.task not in get_args(Task):
             raise unknown("task", str(self.task), get_args(Task))
+        if self.unit not in get_args(Unit):
+            raise unknown("unit", str(self.unit), get_args(Unit))
 
 
 def private_generator(*key: object) -> torch.Generator:

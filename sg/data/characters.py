@@ -153,6 +153,7 @@ def from_text_files(
         val=splits.get("val"),
         test=splits.get("test"),
         fingerprint=fingerprint(context, vocabulary, tokens["train"], tokens.get("val"), tokens.get("test")),
+        unit="character",
     )
 
 

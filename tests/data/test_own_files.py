@@ -53,7 +53,7 @@ def test_text_parts_come_from_their_files_or_from_the_end(tmp_path):
     (tmp_path / "ptb.valid.txt").write_text("c" * 10)
     data = text(tmp_path, context=3, test_fraction=0.1)
     seen = [set(decode(split, torch.cat(whole(split)))) for split in (data.train, data.val, data.test)]
-    assert seen == [{"a"}, {"c"}, {"b"}] and data.num_outputs == 3
+    assert seen == [{"a"}, {"c"}, {"b"}] and (data.num_outputs, data.unit) == (3, "character")
     (tmp_path / "train.txt").write_text(VERSE)
     with pytest.raises(UsageError, match="Keep one"):
         text(tmp_path)
