@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from sg.benchmark.workload import Trainer, Workload
 from sg.losses import default_loss
+from sg.predictors.rule import SyntheticGradient
 
 
 def _apart(workload: Workload) -> tuple[list[nn.Module], list[nn.Module]]:
@@ -68,10 +69,8 @@ def model_and_predictors(workload: Workload) -> Trainer:
         optimizer.zero_grad()
         default_loss(model(x), y).backward()
         for cut, activation in zip(cuts, activations, strict=True):
-            prediction = cut.predictor([activation], y)
-            cut.predictor.with_label_loss(
-                cut.predictor.error(prediction, [activation], 1.0), prediction
-            ).backward()
+            synthetic = SyntheticGradient(cut.predictor([activation], y), 1.0)
+            synthetic.predictor_loss(synthetic.error([activation]), 1.0).backward()
         optimizer.step()
 
     return workload.looping(step)

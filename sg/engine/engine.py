@@ -17,12 +17,14 @@ from sg.engine.executors import Executor
 from sg.engine.executors.choice import choose_executor
 from sg.engine.feed import Feed
 from sg.engine.job import Job, Messages, StepWatcher
+from sg.engine.migration import FORMAT_VERSION, migrated
 from sg.engine.model_watch import ModelWatch
 from sg.engine.order import Order
 from sg.engine.splitting import Chain, split
-from sg.engine.state import FORMAT_VERSION, load_stages, stage_state
+from sg.engine.state import load_stages, stage_state
 from sg.engine.timeline import Timeline
 from sg.errors import StageError, UsageError, unknown
+from sg.injection import GradientInjector
 from sg.kernels import keep_freed_memory, resolve_kernels
 from sg.limits import MAX_DELAY
 from sg.losses import Loss, default_loss
@@ -119,6 +121,11 @@ class Engine:
         self.executor.attach(self.workers)
         if self.executor.ranks > 1:
             self.load_state_dict(self.state_dict())  # so that all start from the weights of rank 0
+
+    @property
+    def injectors(self) -> dict[str, GradientInjector]:
+        """By cut. A hook on one sees the gradient that its stage updates from, and may replace it."""
+        return {stage.cut: stage.injector for stage in self.stages if stage.cut is not None}
 
     def run(
         self,
@@ -222,11 +229,7 @@ class Engine:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """With several ranks, all call this and load the state that rank 0 gives; the others may give {}."""
-        state = self.executor.broadcast_state(state)
-        if state.get("format_version") != FORMAT_VERSION:
-            raise UsageError(
-                f"The state has format {state.get('format_version')}; this sg reads {FORMAT_VERSION}."
-            )
+        state = migrated(self.executor.broadcast_state(state))
         if (state["cuts"], state["settings"]) != (self.cuts, self._identity()):
             raise UsageError(
                 f"The state was saved with cuts {state['cuts']} and {state['settings']}, "

@@ -9,8 +9,6 @@ from sg.engine.job import Messages
 from sg.methods.base import Worker
 from sg.trees import map_tensors
 
-FORMAT_VERSION = 1
-
 
 def stage_state(worker: Worker, mailbox: Messages) -> dict[str, Any]:
     """All that belongs to one stage, apart from its share of the model."""

@@ -14,7 +14,8 @@ from sg.partition.cutting import find_cuts, restored_on_failure
 from sg.partition.placement import After
 from sg.partition.sites import describe_sites
 from sg.predictors.choice import PredictorSpec, factory_for
-from sg.predictors.cut_predictor import CutPredictor, checked_mix
+from sg.predictors.cut_predictor import CutPredictor
+from sg.predictors.rule import checked_mix
 from sg.trees import TensorSlots
 
 

@@ -10,10 +10,11 @@ from torch import Tensor, nn
 
 from sg import torch_internals
 from sg.errors import UsageError
-from sg.injection.injector import GradientInjector, Gradients
+from sg.injection.injector import GradientInjector, Gradients, Source
 from sg.injection.loss_scale import Reading
 from sg.kernels import OneDNNProducts, has_large_products
-from sg.predictors.cut_predictor import CutPredictor, mixed
+from sg.predictors.cut_predictor import CutPredictor
+from sg.predictors.rule import SyntheticGradient
 from sg.trees import tensors_in
 
 
@@ -64,13 +65,13 @@ class Cut(nn.Module):
         if torch_internals.running_node() is None:
             self.predictor.aligned(activations, current.terms.labels)
         self.injector.training = True
-        injected = self.injector(value, _SyntheticSource(self, activations, current.terms))
+        injected = self.injector(value, _PredictorHook(self, activations, current.terms))
         current.nodes[tensors_in(injected)[self.positions[0]].grad_fn] = self.name
         return injected
 
 
-class _SyntheticSource:
-    """Runs the predictor in the backward pass, once, for both the gradient and the predictor's own lesson.
+class _PredictorHook(Source):
+    """Runs the predictor in the backward pass, once, for both the stage's gradient and its own.
 
     The predictor's parameters are inputs of the injector's node. Their gradients therefore arrive like any
     others, which `zero_grad`, accumulation, `autograd.grad` and DistributedDataParallel all rely on.
@@ -79,41 +80,30 @@ class _SyntheticSource:
     def __init__(self, cut: Cut, activations: Sequence[Tensor], terms: Terms) -> None:
         self.cut = cut
         self.terms = terms
-        self.positions: Sequence[int] = cut.positions
-        self.parameters: Sequence[Tensor] = [
-            each for each in cut.predictor.parameters() if each.requires_grad
-        ]
+        self.positions = cut.positions
+        self.parameters = [each for each in cut.predictor.parameters() if each.requires_grad]
         self.activations = [activation.detach() for activation in activations]
         self.versions = [activation._version for activation in self.activations]
         self.device = activations[0].device.type
         self.bf16 = torch.is_autocast_enabled(self.device)
         self.bf16 = self.bf16 and torch.get_autocast_dtype(self.device) == torch.bfloat16
 
-    def __call__(self, arriving: Gradients, learn: bool) -> tuple[Gradients, Gradients]:
-        learned: Gradients = (None,) * len(self.parameters)
-        if all(gradient is None for gradient in arriving):
-            return arriving, learned
+    def __call__(self, injector: nn.Module, grad_output: Gradients) -> Gradients | None:
+        if all(gradient is None for gradient in grad_output):
+            return None
         activations, scale = self._take_activations(), self._take_scale()
         predictor = self.cut.predictor
-        weight = scale / predictor.terms(activations)
         onednn = self.cut.onednn and not self.bf16 and has_large_products(predictor, activations)
-        with torch.set_grad_enabled(learn):
-            with (
-                torch.autocast(self.device, torch.bfloat16, enabled=self.bf16, cache_enabled=False),
-                OneDNNProducts() if onednn else nullcontext(),
-            ):
-                prediction = predictor(activations, self.terms.labels)
-            error = predictor.error(prediction, arriving, weight or 1.0)
-            if learn:
-                # Scaled like the user's loss, so that accumulation and a GradScaler treat both alike.
-                loss = predictor.with_label_loss(error, prediction) * abs(scale)
-                learned = torch.autograd.grad(loss, self.parameters, allow_unused=True)
-        self.cut.last_error = error.detach()
-        gradients = tuple(
-            None if gradient is None else mixed(guess.detach() * weight, gradient, self.terms.backprop_mix)
-            for gradient, guess in zip(arriving, prediction.gradients, strict=True)
+        with (
+            torch.set_grad_enabled(bool(self.parameters)),
+            torch.autocast(self.device, torch.bfloat16, enabled=self.bf16, cache_enabled=False),
+            OneDNNProducts() if onednn else nullcontext(),
+        ):
+            synthetic = SyntheticGradient.for_loss(predictor(activations, self.terms.labels), scale)
+        self.cut.last_error, self.parameter_gradients = synthetic.predictor_backward(
+            grad_output, abs(scale), self.parameters
         )
-        return gradients, learned
+        return synthetic.mix(injector, grad_output, self.terms.backprop_mix)
 
     def _take_activations(self) -> list[Tensor]:
         """Lets go of them like autograd's own saved tensors, so that a loss kept for logging holds none."""

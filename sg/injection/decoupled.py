@@ -21,7 +21,8 @@ from sg.losses import Loss, default_loss
 from sg.partition.crossings import ancestors, crossings
 from sg.partition.cutting import DECOUPLED_MARK, describe
 from sg.partition.probe import fresh_copy, tapped, untouched, whole_graph
-from sg.predictors.cut_predictor import agreement, checked_mix
+from sg.predictors.cut_predictor import agreement
+from sg.predictors.rule import SyntheticGradient, checked_mix
 from sg.trees import call_with, detached, map_tensors, tensors_in
 
 
@@ -101,9 +102,8 @@ class Decoupled(nn.Module):
             true = iter(torch.autograd.grad(loss(output, labels), every, allow_unused=True))
             measures: dict[str, float] = {}
             for cut in self.predictors.cuts:
-                weight = (scale.take() or 0.0) / cut.predictor.terms(activations[cut.name])
                 prediction = cut.predictor(detached(activations[cut.name]), labels)
-                synthetic = [each * weight for each in prediction.gradients]
+                synthetic = SyntheticGradient.for_loss(prediction, scale.take() or 0.0).gradients
                 measures |= agreement(cut.name, synthetic, [next(true) for _ in synthetic])
                 if cut.last_error is not None:
                     measures[f"cut/{cut.name}/predictor_loss"] = cut.last_error.item()

@@ -1,8 +1,8 @@
 """The identity module whose backward pre-hooks replace the gradient."""
 
 from collections import OrderedDict
-from collections.abc import Callable, Sequence
-from typing import Any, Protocol
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -15,13 +15,17 @@ Gradients = tuple[Tensor | None, ...]
 Hook = Callable[[Any, Gradients], Gradients | None]
 
 
-class Source(Protocol):
-    """Supplies one call's gradients ahead of the hooks, and the gradients of parameters of its own."""
+class Source:
+    """The backward pre-hook that feeds one forward call, ahead of all that the user has registered."""
 
     positions: Sequence[int]
-    parameters: Sequence[Tensor]
+    """Which of the value's tensors pass through the injector."""
+    parameters: Sequence[Tensor] = ()
+    parameter_gradients: Gradients | None = None
+    """Where the hook leaves the gradients of its own `parameters`."""
 
-    def __call__(self, arriving: Gradients, learn: bool) -> tuple[Gradients, Gradients]: ...
+    def __call__(self, injector: nn.Module, grad_output: Gradients) -> Gradients | None:
+        raise NotImplementedError
 
 
 class GradientInjector(nn.Module):
@@ -49,6 +53,10 @@ class GradientInjector(nn.Module):
             self._gradient_hooks.move_to_end(handle.id, last=False)
         return handle
 
+    @property
+    def has_hooks(self) -> bool:
+        return bool(self._gradient_hooks)
+
     # Compiled hooks read stale Python state, so a compiled model breaks its graph here.
     @torch.compiler.disable
     def forward(self, value: Any, source: Source | None = None) -> Any:
@@ -60,8 +68,19 @@ class GradientInjector(nn.Module):
         parameters = source.parameters if source else ()
         # Without an input that requires a gradient, autograd would never call the hooks.
         anchor = torch.empty(0, requires_grad=True)
-        call = _Call(self, source, slots.tensors)
+        call = _Call(self, source, slots.tensors, range(len(slots.tensors)))
         return slots.fill(_Inject.apply(call, anchor, *slots.tensors, *parameters))
+
+    def run_hooks(
+        self, tensors: Sequence[Tensor], gradients: Gradients, source: Hook | None, at_cut: Sequence[int]
+    ) -> Gradients:
+        """The backward pass alone, for a caller that starts autograd at `tensors` and so needs no node there.
+
+        `gradients` are for the first of `tensors`, and the rest have none. `source` is the first hook, and
+        is given `gradients`. The registered hooks see the positions `at_cut`.
+        """
+        with torch.no_grad():
+            return _Call(self, source, tensors, at_cut).fire(gradients)
 
     def extra_repr(self) -> str:
         return repr(self.name)
@@ -70,34 +89,42 @@ class GradientInjector(nn.Module):
 class _Call:
     """What one forward call needs in its backward pass. It holds no graph, so it cannot leak one."""
 
-    def __init__(self, injector: GradientInjector, source: Source | None, tensors: Sequence[Tensor]) -> None:
-        self.injector = injector
-        self.source = source
+    def __init__(
+        self,
+        injector: GradientInjector,
+        source: Hook | None,
+        tensors: Sequence[Tensor],
+        at_cut: Sequence[int],
+    ) -> None:
+        self.injector, self.source, self.at_cut = injector, source, at_cut
         self.hook_ids = tuple(injector._gradient_hooks)
         self.layouts = [(tensor.shape, tensor.device) for tensor in tensors]
 
-    def replaces(self) -> bool:
-        return bool(self.source) or any(key in self.injector._gradient_hooks for key in self.hook_ids)
-
-    def fire(self, gradients: Gradients, learn: bool) -> Gradients:
-        learned: Gradients = ()
-        if self.source:
-            gradients, learned = self.source(gradients, learn)
+    def hooks(self, given: int) -> Iterator[tuple[Hook, Sequence[int]]]:
+        """Each with the positions that it sees. One removed since the forward call is left out."""
+        if self.source is not None:
+            yield self.source, range(given)
         for hook_id in self.hook_ids:
-            hook = self.injector._gradient_hooks.get(hook_id)
-            replacement = hook(self.injector, gradients) if hook else None
-            if replacement is not None:
-                self._check(replacement)
-                gradients = replacement
-        return (*gradients, *learned)
+            if hook_id in self.injector._gradient_hooks:
+                yield self.injector._gradient_hooks[hook_id], self.at_cut
 
-    def _check(self, replacement: object) -> None:
+    def fire(self, arriving: Gradients) -> Gradients:
+        gradients = [*arriving, *[None] * (len(self.layouts) - len(arriving))]
+        for hook, positions in self.hooks(len(arriving)):
+            replacement = hook(self.injector, tuple(gradients[position] for position in positions))
+            if replacement is not None:
+                self._check(replacement, [self.layouts[position] for position in positions])
+                for position, gradient in zip(positions, replacement, strict=True):
+                    gradients[position] = gradient
+        return tuple(gradients)
+
+    def _check(self, replacement: object, layouts: Sequence[tuple[torch.Size, torch.device]]) -> None:
         start = f"A backward pre-hook at cut '{self.injector.name}' returned"
         if not isinstance(replacement, tuple):
             raise UsageError(f"{start} a {type(replacement).__name__}; it must return a tuple, or None.")
-        if len(replacement) != len(self.layouts):
-            raise UsageError(f"{start} {len(replacement)} gradients for {len(self.layouts)} tensors.")
-        for gradient, (shape, device) in zip(replacement, self.layouts, strict=True):
+        if len(replacement) != len(layouts):
+            raise UsageError(f"{start} {len(replacement)} gradients for {len(layouts)} tensors.")
+        for gradient, (shape, device) in zip(replacement, layouts, strict=True):
             if gradient is None:
                 continue
             if not (isinstance(gradient, Tensor) and (gradient.is_floating_point() or gradient.is_complex())):
@@ -122,10 +149,13 @@ class _Inject(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor | None) -> Gradients:
-        if torch.is_grad_enabled() and ctx.call.replaces():
+        if torch.is_grad_enabled() and any(ctx.call.hooks(len(gradients))):
             raise UsageError(
                 f"create_graph=True through cut '{ctx.call.injector.name}' would inject the gradient again "
                 "in the second backward pass. Take higher derivatives in eval mode."
             )
-        learn = any(ctx.needs_input_grad[2 + len(gradients) :])
-        return (None, None, *ctx.call.fire(gradients, learn))
+        gradients, source = ctx.call.fire(gradients), ctx.call.source
+        if source is None:
+            return (None, None, *gradients)
+        own, source.parameter_gradients = source.parameter_gradients, None
+        return (None, None, *gradients, *(own or [None] * len(source.parameters)))

@@ -6,13 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from sg.stages.injection import Gradients as Gradients
 from sg.stages.schedule import BATCH, Op, Plan, PlanContext
 from sg.stages.stage import Stage, Tape
 from sg.trees import detached
 
 Result = dict[str, Any]
 """An operation's messages by kind, and under "metrics" a dict of scalar tensors."""
-Gradients = Sequence[Tensor | None]
 
 
 class Method:
@@ -56,9 +56,9 @@ class Worker:
 
     def backward(self, step: int, tape: Tape, gradient: Gradients | None = None) -> Result:
         """Update the stage from `gradient` or, on the last stage, from the loss."""
-        update, before = self.stage.part.gradients(step, tape.outputs, gradient, tape.inputs)
-        self.stage.part.learner.apply(update)
-        return {"gradient": before}
+        found = self.stage.backward(step, tape, gradient)
+        self.stage.part.learner.apply(found.parameters)
+        return {"gradient": found.inputs}
 
     def train(self, step: int, **message: Any) -> Result:
         result = self.forward(step, **message)

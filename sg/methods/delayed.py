@@ -21,17 +21,17 @@ class Delayed(Method):
     recompute: bool = False
 
     def workers(self, stages: Sequence[Stage], example: tuple[Any, Any]) -> list[Worker]:
-        return [_DelayedWorker(stage) for stage in stages]
+        return [DelayedWorker(stage) for stage in stages]
 
     def plan(self, context: PlanContext) -> Plan:
         last = context.stages - 1
-        first, kept = ("keep_input", "input") if self.recompute else ("keep_weights", "tape")
+        first, kept = ("keep_input", "input") if self.recompute else ("stash_weights", "tape")
         ops = [forward_op(context, stage, first, (kept, stage)) for stage in range(last)]
         ops.append(forward_op(context, last, "train", *to_previous(last, "gradient")))
         for stage in reversed(range(last)):
             lag, back = (last - stage) * context.delay, to_previous(stage, "gradient")
             if self.recompute:
-                ops.append(Op(stage, "run_again", ("input", "gradient"), back, lag=lag))
+                ops.append(Op(stage, "recompute", ("input", "gradient"), back, lag=lag))
             else:
                 ops.append(
                     Op(stage, "differentiate", ("tape", "gradient"), (("update", stage), *back), slack=lag)
@@ -40,13 +40,15 @@ class Delayed(Method):
         return tuple(ops)
 
 
-class _DelayedWorker(Worker):
-    def keep_weights(self, step: int, **message: Any) -> Result:
+class DelayedWorker(Worker):
+    """Keeps a forward pass, or its input, until the true gradient arrives."""
+
+    def stash_weights(self, step: int, **message: Any) -> Result:
         return self.forward(step, stash=True, **message)
 
     def differentiate(self, step: int, tape: Tape, gradient: Gradients) -> Result:
-        update, before = self.stage.part.gradients(step, tape.outputs, gradient, tape.inputs)
-        return {"update": update, "gradient": before}
+        found = self.stage.backward(step, tape, gradient)
+        return {"update": found.parameters, "gradient": found.inputs}
 
     def apply(self, step: int, update: Gradients) -> Result:
         self.stage.part.learner.apply(update)
@@ -55,7 +57,7 @@ class _DelayedWorker(Worker):
     def keep_input(self, step: int, **message: Any) -> Result:
         return {**self.forward_no_grad(step, **message), "input": next(iter(message.values()))}
 
-    def run_again(self, step: int, input: Any, gradient: Gradients) -> Result:
+    def recompute(self, step: int, input: Any, gradient: Gradients) -> Result:
         # The same batch number gives the same dropout masks. BatchNorm must not count the batch twice.
         with kept_buffers(self.stage.part.module):
             return self.backward(step, self.forward(step, activation=input)["tape"], gradient)

@@ -24,7 +24,7 @@ class DFA(Method):
     """
 
     def workers(self, stages: Sequence[Stage], example: tuple[Any, Any]) -> list[Worker]:
-        return [_DFAWorker(stage) for stage in stages]
+        return [DFAWorker(stage) for stage in stages]
 
     def plan(self, context: PlanContext) -> Plan:
         early = range(context.stages - 1)
@@ -60,7 +60,7 @@ class _Feedback(nn.Module):
         ).expand_as(activation)
 
 
-class _DFAWorker(Worker):
+class DFAWorker(Worker):
     def __init__(self, stage: Stage) -> None:
         super().__init__(stage)
         # With no weights to train, only its input gives the last stage a graph in which to find the error.

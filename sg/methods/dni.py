@@ -2,20 +2,22 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import lru_cache, reduce
-from typing import Any, NamedTuple
+from functools import lru_cache, partial, reduce
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from sg import torch_internals
 from sg.errors import UsageError
+from sg.injection.injector import Hook
 from sg.losses import labelled_share
 from sg.methods.base import Gradients, Method, Result, Worker, locked_plan, merged, to_previous
-from sg.methods.replay import ReplayingWorker, checked_buffer, training_ops, works
+from sg.methods.replay import ReplayingWorker, checked_buffer, is_active, training_ops
 from sg.partition.crossings import ancestors
 from sg.predictors.choice import PredictorSpec, factory_for
-from sg.predictors.cut_predictor import CutPredictor, Prediction, checked_mix, mixed
+from sg.predictors.cut_predictor import CutPredictor, Prediction
+from sg.predictors.rule import SyntheticGradient, checked_mix
 from sg.stages.schedule import Op, Plan, PlanContext
 from sg.stages.stage import Stage, Tape
 from sg.trees import detached, tensors_in
@@ -71,7 +73,7 @@ class DNI(Predicting):
 
     def plan(self, context: PlanContext) -> Plan:
         if mix := self.mix_at(context.batch):
-            return locked_plan(context, "blend", (mix,))
+            return locked_plan(context, "mixed_backward", (mix,))
         return unlocked_plan(context._replace(batch=0), ("gradient",))
 
 
@@ -79,31 +81,18 @@ class DNI(Predicting):
 def unlocked_plan(context: PlanContext, feedback: tuple[str, ...]) -> Plan:
     """Each stage trains, and sends the `feedback` kinds back for the predictor before it to learn from."""
 
-    def answered(stage: int) -> bool:
-        return 0 <= stage < context.stages - 1 and works(context, stage) and works(context, stage + 1)
+    def gets_target(stage: int) -> bool:
+        return 0 <= stage < context.stages - 1 and is_active(context, stage) and is_active(context, stage + 1)
 
     ops = []
     for stage in range(context.stages):
-        back = to_previous(stage, *feedback) if answered(stage - 1) else ()
-        ops += training_ops(context, stage, *back, *([("guess", stage)] if answered(stage) else []))
+        back = to_previous(stage, *feedback) if gets_target(stage - 1) else ()
+        ops += training_ops(context, stage, *back, *([("prediction", stage)] if gets_target(stage) else []))
         if back:
-            ops.append(
-                Op(stage - 1, "grade", ("guess", *feedback), (("lesson", stage - 1),), slack=context.delay)
-            )
-            ops.append(Op(stage - 1, "learn", ("lesson",), lag=context.delay))
+            reads, writes = ("prediction", *feedback), to_previous(stage, "predictor_grads")
+            ops.append(Op(stage - 1, "predictor_backward", reads, writes, slack=context.delay))
+            ops.append(Op(stage - 1, "predictor_step", ("predictor_grads",), lag=context.delay))
     return tuple(ops)
-
-
-class Guess(NamedTuple):
-    """A prediction with its graph, kept so that learning from it needs no second forward pass."""
-
-    prediction: Prediction
-    weight: Tensor | float
-    """One sample's share of the loss."""
-
-    @property
-    def synthetic(self) -> list[Tensor]:
-        return [gradient.detach() * self.weight for gradient in self.prediction.gradients]
 
 
 def _ranked_after(loss: Tensor, prediction: Prediction) -> Tensor:
@@ -116,6 +105,8 @@ def _ranked_after(loss: Tensor, prediction: Prediction) -> Tensor:
 
 
 class DNIWorker(ReplayingWorker):
+    """A stage with a predictor, which feeds its injector."""
+
     def __init__(self, stage: Stage, method: Predicting, cuts: Sequence[str], buffer: int = 1) -> None:
         super().__init__(stage, buffer)
         if stage.cut is not None:
@@ -125,58 +116,73 @@ class DNIWorker(ReplayingWorker):
             self.part = stage.add("predictor", self.predictor, method.predictor_lr_factor)
             self.estimate = self.synthetic
 
-    def guess(self, step: int, activations: Sequence[Tensor], labels: Any, stash: bool = False) -> Guess:
+    def predict(
+        self, step: int, activations: Sequence[Tensor], labels: Any, stash: bool = False
+    ) -> SyntheticGradient:
         prediction = self.part.call(step, self.predictor, activations, labels, stash=stash)
-        weight = self.stage.scale(labels) / self.predictor.terms(activations)
-        return Guess(prediction, weight / labelled_share(labels) if self.stage.sites[0].per_token else weight)
+        synthetic = SyntheticGradient.for_loss(prediction, self.stage.scale(labels))
+        if self.stage.sites[0].per_token:
+            return synthetic._replace(weight=synthetic.weight / labelled_share(labels))
+        return synthetic
 
     def backward(self, step: int, tape: Tape, gradient: Gradients | None = None) -> Result:
         """Given no gradient, the stage uses its predictor's."""
         if self.stage.is_last:
             return super().backward(step, tape)
-        if gradient is None:
-            guess = self.guess(step, detached(tape.outputs), tape.labels, stash=True)
-            return {**self.backward(step, tape, guess.synthetic), "guess": guess}
+        if gradient is not None:
+            return self.backward_from(step, tape, None, gradient)
+        prediction = self.predict(step, detached(tape.outputs), tape.labels, stash=True)
+        return {**self.backward_from(step, tape, prediction.inject), "prediction": prediction}
+
+    def backward_from(
+        self, step: int, tape: Tape, source: Hook | None, gradient: Gradients | None = None
+    ) -> Result:
+        """Update the stage from what the backward pre-hook `source` makes of `gradient`."""
+        found = self.stage.backward(step, tape, gradient, source)
         # Reported at once, so that a non-finite gradient is caught on the step that used it.
-        norms = [torch.linalg.vector_norm(each) for each in gradient if each is not None]
-        size = reduce(torch.hypot, norms) if norms else torch.zeros(())
-        return {
-            **super().backward(step, tape, gradient),
-            "metrics": {f"cut/{self.stage.cut}/sg_norm": size},
-        }
+        norms = [torch.linalg.vector_norm(each) for each in found.injected if each is not None]
+        size = reduce(torch.hypot, norms) if norms else torch.zeros((), device=self.stage.part.device)
+        self.stage.part.learner.apply(found.parameters)
+        return {"gradient": found.inputs, "metrics": {f"cut/{self.stage.cut}/sg_norm": size}}
 
-    def grade(self, step: int, guess: Guess, gradient: Gradients, **feedback: Any) -> Result:
-        """The predictor's gradient, at the weights that made the guess."""
+    def mixed_backward(self, step: int, mix: float, tape: Tape, gradient: Gradients) -> Result:
+        """BP(λ): update from the mixture, and pass it down."""
+        prediction = self.predict(step, detached(tape.outputs), tape.labels)
+        # First, since a user's hook may change the gradient in place.
+        fitted = self.fit_predictor(step, prediction, gradient)
+        source = partial(prediction.mix, backprop_mix=mix)
+        return merged(self.backward_from(step, tape, source, gradient), fitted)
+
+    def predictor_backward(
+        self, step: int, prediction: SyntheticGradient, gradient: Gradients, **feedback: Any
+    ) -> Result:
+        """The predictor's gradients, at the weights that made the prediction."""
         if all(each is None for each in gradient):
-            return {"lesson": [None] * len(self.part.learner.parameters)}
-        error = self.error(guess, gradient, **feedback)
-        loss = self.predictor.with_label_loss(error, guess.prediction)
-        scale = guess.weight * self.predictor.terms(guess.prediction.gradients)
-        lesson, _ = self.part.gradients(step, [_ranked_after(loss * scale, guess.prediction)])
-        return {"lesson": lesson, "metrics": {f"cut/{self.stage.cut}/predictor_loss": error.detach()}}
+            return {"predictor_grads": [None] * len(self.part.learner.parameters)}
+        error = self.error(prediction, gradient, **feedback)
+        loss = prediction.predictor_loss(error, prediction.weight * prediction.prediction.terms)
+        grads, _ = self.part.gradients(step, [_ranked_after(loss, prediction.prediction)])
+        return {"predictor_grads": grads, "metrics": {f"cut/{self.stage.cut}/predictor_loss": error.detach()}}
 
-    def error(self, guess: Guess, gradient: Gradients, **feedback: Tensor) -> Tensor:
-        return self.predictor.error(guess.prediction, gradient, guess.weight)
+    def error(self, prediction: SyntheticGradient, gradient: Gradients, **feedback: Tensor) -> Tensor:
+        return prediction.error(gradient)
 
-    def learn(self, step: int, lesson: Gradients) -> Result:
-        self.part.learner.apply(lesson)
+    def predictor_step(self, step: int, predictor_grads: Gradients) -> Result:
+        self.part.learner.apply(predictor_grads)
         return {}
 
-    def learn_now(self, step: int, guess: Guess, gradient: Gradients) -> Result:
-        graded = self.grade(step, guess, gradient)
-        return merged(graded, self.learn(step, graded["lesson"]))
+    def fit_predictor(self, step: int, prediction: SyntheticGradient, gradient: Gradients) -> Result:
+        """The predictor's backward pass and its step."""
+        result = self.predictor_backward(step, prediction, gradient)
+        return merged(result, self.predictor_step(step, result["predictor_grads"]))
 
-    def relearn(self, step: int, seen: tuple[Sequence[Tensor], Any], gradient: Gradients) -> Result:
-        """Learn with a fresh forward pass, where no guess was made for these activations."""
-        return self.learn_now(step, self.guess(step, detached(seen[0]), seen[1]), gradient)
+    def train_predictor(
+        self, step: int, predictor_input: tuple[Sequence[Tensor], Any], gradient: Gradients
+    ) -> Result:
+        """A fresh forward pass of the predictor on (activations, labels), its backward pass and its step."""
+        activations, labels = predictor_input
+        return self.fit_predictor(step, self.predict(step, detached(activations), labels), gradient)
 
-    def blend(self, step: int, mix: float, tape: Tape, gradient: Gradients) -> Result:
-        """BP(λ): update from the mixture, and pass it down."""
-        guess = self.guess(step, detached(tape.outputs), tape.labels)
-        pairs = zip(guess.synthetic, gradient, strict=True)
-        mixture = [None if true is None else mixed(ours, true, mix) for ours, true in pairs]
-        return merged(self.backward(step, tape, mixture), self.learn_now(step, guess, gradient))
-
-    def synthetic(self, activations: Sequence[Tensor], labels: Any, step: int = 0) -> list[Tensor]:
+    def synthetic(self, activations: Sequence[Tensor], labels: Any) -> list[Tensor]:
         with torch.no_grad():
-            return self.guess(step, activations, labels).synthetic
+            return self.predict(0, activations, labels).gradients

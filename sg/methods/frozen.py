@@ -12,7 +12,7 @@ class Frozen(Method):
     """Only the last stage learns. The others keep their weights, though BatchNorm tracks its statistics."""
 
     def workers(self, stages: Sequence[Stage], example: tuple[Any, Any]) -> list[Worker]:
-        return [_Worker(stage) for stage in stages]
+        return [FrozenWorker(stage) for stage in stages]
 
     def plan(self, context: PlanContext) -> Plan:
         last = context.stages - 1
@@ -22,5 +22,5 @@ class Frozen(Method):
         )
 
 
-class _Worker(Worker):
+class FrozenWorker(Worker):
     sends_gradient = False

@@ -41,7 +41,7 @@ class Local(Method):
             raise UsageError("refresh must be at least 1, and head_lr_factor cannot be negative.")
 
     def workers(self, stages: Sequence[Stage], example: tuple[Any, Any]) -> list[Worker]:
-        workers = [_LocalWorker(stage, self) for stage in stages]
+        workers = [LocalWorker(stage, self) for stage in stages]
         if self.share_readout and len(stages) > 1:
             workers[-1].readout = _readout(stages)
         return list(workers)
@@ -50,10 +50,13 @@ class Local(Method):
         ops = [op for stage in range(context.stages) for op in training_ops(context, stage)]
         if self.share_readout and context.stages > 1 and context.batch % self.refresh == self.refresh - 1:
             early = range(context.stages - 1)
-            ops.append(Op(context.stages - 1, "publish", writes=tuple(("readout", stage) for stage in early)))
+            ops.append(
+                Op(context.stages - 1, "send_readout", writes=tuple(("readout", stage) for stage in early))
+            )
             # Late by the pipeline's depth too, so that no stage waits for the copy.
             ops += [
-                Op(stage, "adopt", ("readout",), lag=context.delay * (len(early) - stage)) for stage in early
+                Op(stage, "load_readout", ("readout",), lag=context.delay * (len(early) - stage))
+                for stage in early
             ]
         return tuple(ops)
 
@@ -81,7 +84,7 @@ class _SharedHead(Critic):
         return F.linear(self.final_norm(super().output(activation)), self.readout)
 
 
-class _LocalWorker(ReplayingWorker):
+class LocalWorker(ReplayingWorker):
     sends_gradient = False
     readout: Tensor | None = None
 
@@ -105,11 +108,11 @@ class _LocalWorker(ReplayingWorker):
         super().backward(step, tape, local)
         return {"metrics": {f"cut/{self.stage.cut}/head_loss": loss}}
 
-    def publish(self, step: int) -> Result:
+    def send_readout(self, step: int) -> Result:
         assert self.readout is not None
         return {"readout": self.readout.detach().clone()}
 
-    def adopt(self, step: int, readout: Tensor) -> Result:
+    def load_readout(self, step: int, readout: Tensor) -> Result:
         for head in self.heads:
             head.readout.copy_(readout)
         return {}

@@ -16,7 +16,7 @@ def checked_buffer(size: int) -> int:
     return size
 
 
-def works(context: PlanContext, stage: int) -> bool:
+def is_active(context: PlanContext, stage: int) -> bool:
     return context.active is None or context.active[stage]
 
 
@@ -24,10 +24,10 @@ def training_ops(context: PlanContext, stage: int, *writes: tuple[str, int]) -> 
     """The stage's "train" operation, or what takes its place when it or the stage before it is busy."""
     op = forward_op(context, stage, "train", *writes)
     if context.active is None or stage == 0:
-        return [op] if works(context, stage) else []
-    if not works(context, stage):
-        return [Op(stage, "remember", op.reads)] if works(context, stage - 1) else []
-    return [op._replace(name="replay", reads=op.reads if works(context, stage - 1) else ())]
+        return [op] if is_active(context, stage) else []
+    if not is_active(context, stage):
+        return [Op(stage, "remember", op.reads)] if is_active(context, stage - 1) else []
+    return [op._replace(name="replay", reads=op.reads if is_active(context, stage - 1) else ())]
 
 
 class ReplayingWorker(Worker):

@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from torch import Tensor, nn
+
 from sg.errors import UsageError
 from sg.methods.base import Gradients, Result, Worker, locked_plan, merged
 from sg.methods.dni import DNIWorker, Predicting
@@ -25,18 +27,22 @@ class SGProp(Predicting):
             raise UsageError(f"alpha must be 0 or more, not {self.alpha}.")
 
     def make_worker(self, stage: Stage, cuts: Sequence[str]) -> Worker:
-        return _PropagatingWorker(stage, self, cuts)
+        return SGPropWorker(stage, self, cuts)
 
     def plan(self, context: PlanContext) -> Plan:
         return locked_plan(context, "propagate", (self.alpha,))
 
 
-class _PropagatingWorker(DNIWorker):
+class SGPropWorker(DNIWorker):
     def propagate(self, step: int, alpha: float, tape: Tape, gradient: Gradients) -> Result:
         leaves = [output.detach().requires_grad_() for output in tape.outputs]
-        guess = self.guess(step, leaves, tape.labels)
-        error = self.error(guess, gradient) * self.stage.scale(tape.labels)
-        _, slopes = self.part.gradients(step, [error], inputs=leaves)
-        pairs = zip(guess.synthetic, slopes, strict=True)
-        signal = [ours if slope is None else ours + alpha * slope for ours, slope in pairs]
-        return merged(self.backward(step, tape, signal), self.relearn(step, (leaves, tape.labels), gradient))
+        prediction = self.predict(step, leaves, tape.labels)
+        error = self.error(prediction, gradient) * self.stage.scale(tape.labels)
+        _, error_grads = self.part.gradients(step, [error], inputs=leaves)
+
+        def source(injector: nn.Module, grad_output: Gradients) -> tuple[Tensor, ...]:
+            pairs = zip(prediction.gradients, error_grads, strict=True)
+            return tuple(synthetic if grad is None else synthetic + alpha * grad for synthetic, grad in pairs)
+
+        result = self.backward_from(step, tape, source)
+        return merged(result, self.train_predictor(step, (leaves, tape.labels), gradient))

@@ -11,9 +11,10 @@ from torch import Tensor
 from sg.errors import UsageError
 from sg.losses import default_loss, main_output
 from sg.methods.base import Gradients, Method, Result, Worker
-from sg.methods.dni import DNIWorker, Guess, Predicting, unlocked_plan
+from sg.methods.dni import DNIWorker, Predicting, unlocked_plan
 from sg.predictors import Critic
 from sg.predictors.critic import sample_losses
+from sg.predictors.rule import SyntheticGradient
 from sg.stages.schedule import Plan, PlanContext
 from sg.stages.stage import Stage, Tape
 
@@ -40,13 +41,13 @@ class Sobolev(Method):
             raise UsageError("gradient_weight and value_weight cannot be negative, and one must be positive.")
         critic = partial(Critic, hidden=self.hidden, label_weight=0.0, grid=self.grid)
         settings = Predicting(critic, self.predictor_lr_factor)
-        return [_SobolevWorker(stage, settings, self) for stage in stages]
+        return [SobolevWorker(stage, settings, self) for stage in stages]
 
     def plan(self, context: PlanContext) -> Plan:
         return unlocked_plan(context._replace(batch=0), ("gradient", "value"))
 
 
-class _SobolevWorker(DNIWorker):
+class SobolevWorker(DNIWorker):
     def __init__(self, stage: Stage, settings: Predicting, method: Sobolev) -> None:
         super().__init__(stage, settings, ())
         self.method = method
@@ -57,17 +58,17 @@ class _SobolevWorker(DNIWorker):
             output = main_output(tape.value).detach()
             result["value"] = sample_losses(output, tape.labels, tape.labels.is_floating_point())
         elif gradient is None:
-            result["value"] = _value(result["guess"]).detach()
+            result["value"] = _value(result["prediction"]).detach()
         return result
 
-    def error(self, guess: Guess, gradient: Gradients, **feedback: Tensor) -> Tensor:
-        error = self.method.value_weight * (_value(guess) - feedback["value"]).abs().mean()
-        for ours, target in zip(guess.prediction.gradients, gradient, strict=True):
+    def error(self, prediction: SyntheticGradient, gradient: Gradients, **feedback: Tensor) -> Tensor:
+        error = self.method.value_weight * (_value(prediction) - feedback["value"]).abs().mean()
+        for predicted, target in zip(prediction.prediction.gradients, gradient, strict=True):
             if self.method.gradient_weight and target is not None:
-                distance = (ours - target / guess.weight).abs().sum() / len(feedback["value"])
+                distance = (predicted - target / prediction.weight).abs().sum() / len(feedback["value"])
                 error = error + self.method.gradient_weight * distance
         return error
 
 
-def _value(guess: Guess) -> Tensor:
-    return torch.stack([losses for losses in guess.prediction.losses if losses is not None]).mean(0)
+def _value(prediction: SyntheticGradient) -> Tensor:
+    return torch.stack([losses for losses in prediction.prediction.losses if losses is not None]).mean(0)

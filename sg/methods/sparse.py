@@ -45,23 +45,28 @@ class Sparse(Predicting):
         updating = self.updating(context)
         ops = []
         for stage in range(context.stages):
-            kept = [("tape", stage)] * (stage in updating) + [("seen", stage)] * (stage + 1 in updating)
-            ops.append(forward_op(context, stage, "look", *kept, args=(stage in updating,)))
+            kept = [("tape", stage)] * (stage in updating)
+            kept += [("predictor_input", stage)] * (stage + 1 in updating)
+            ops.append(forward_op(context, stage, "sparse_forward", *kept, args=(stage in updating,)))
         for stage in updating:
-            ops.append(Op(stage, "update", ("tape",), to_previous(stage, "gradient")))
+            ops.append(Op(stage, "synthetic_backward", ("tape",), to_previous(stage, "gradient")))
             if stage:
-                ops.append(Op(stage - 1, "relearn", ("seen", "gradient"), lag=context.delay))
+                ops.append(
+                    Op(stage - 1, "train_predictor", ("predictor_input", "gradient"), lag=context.delay)
+                )
         return tuple(ops)
 
 
 class SparseWorker(DNIWorker):
-    def look(self, step: int, updates: bool, **message: Any) -> Result:
+    def sparse_forward(self, step: int, updates: bool, **message: Any) -> Result:
         with torch.set_grad_enabled(updates):
             result = self.forward(step, **message)
         tape = result["tape"]
-        return {**result, "seen": (detached(tape.outputs), tape.labels)}
+        return {**result, "predictor_input": (detached(tape.outputs), tape.labels)}
 
-    def update(self, step: int, tape: Tape) -> Result:
+    def synthetic_backward(self, step: int, tape: Tape) -> Result:
         if self.stage.is_last:
             return self.backward(step, tape)
-        return self.backward(step, tape, self.synthetic(detached(tape.outputs), tape.labels, step))
+        with torch.no_grad():
+            prediction = self.predict(step, detached(tape.outputs), tape.labels)
+        return self.backward_from(step, tape, prediction.inject)

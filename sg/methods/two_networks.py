@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 from einops import rearrange, repeat
-from torch import Tensor
+from torch import Tensor, nn
 
 from sg.errors import UsageError, unknown
 from sg.methods.base import Gradients, Method, Result, Worker, forward_op, locked_plan
@@ -14,6 +14,8 @@ from sg.methods.recurrent import require_mean_loss
 from sg.predictors import PredictorSpec, Site
 from sg.predictors.choice import factory_for
 from sg.predictors.cut_predictor import CutPredictor
+from sg.predictors.rule import SyntheticGradient
+from sg.stages.injection import inject
 from sg.stages.schedule import Op, Plan, PlanContext
 from sg.stages.stage import Stage
 from sg.trees import detached
@@ -53,9 +55,9 @@ class TwoNetworks(Method):
         if self.arm == "no_feedback":
             return forward_op(context, 0, "train"), forward_op(context, 1, "train")
         return (
-            forward_op(context, 0, "train", ("sent", 0)),
+            forward_op(context, 0, "train", ("predictor_input", 0)),
             forward_op(context, 1, "train", ("gradient", 0)),
-            Op(0, "learn", ("sent", "gradient"), lag=context.delay),
+            Op(0, "train_predictor", ("predictor_input", "gradient"), lag=context.delay),
         )
 
 
@@ -79,30 +81,43 @@ class FastWorker(Worker):
         for tick, piece in enumerate(inputs.split(self.network.period, dim=1)):
             key = step << 32 | tick  # for the random numbers, which must differ between ticks
             sent, report, state = part.call(key, self.network.tick, piece, detached(state))
-            roots = [self.stage.loss(report, labels[:, tick])]
-            gradients = [torch.full_like(roots[0], 1 / labels.shape[1])]
-            if self.predictor is not None:
-                with torch.no_grad():
-                    (guess,) = self.part.call(key, self.predictor, [sent.detach()], labels[:, -1]).gradients
-                roots.append(sent)
-                gradients.append(guess * (self.scale * self._weight(labels)))
-            part.learner.apply(part.gradients(key, roots, gradients)[0])
+            part.learner.apply(self._gradients(key, sent, report, labels, tick))
             messages.append(sent.detach())
             reports.append(report.detach())
         stacked = torch.stack(messages, dim=1)
-        return {"activation": ((stacked, torch.stack(reports, dim=1)), labels), "sent": (stacked, labels)}
+        activation = (stacked, torch.stack(reports, dim=1))
+        return {"activation": (activation, labels), "predictor_input": (stacked, labels)}
 
-    def learn(self, step: int, sent: tuple[Tensor, Tensor], gradient: Gradients) -> Result:
-        """One lesson from all of a batch's messages, once the slow network has answered them."""
+    def _gradients(self, key: int, sent: Tensor, report: Tensor, labels: Tensor, tick: int) -> Gradients:
+        """The injector sees one tick: the message's synthetic gradient, and the report's true one."""
+        part, loss, true = self.stage.part, self.stage.loss(report, labels[:, tick]), None
+        if report.requires_grad:
+            (true,) = torch.autograd.grad(loss, report, torch.full_like(loss, 1 / labels.shape[1]))
+
+        def source(injector: nn.Module, grad_output: Gradients) -> tuple[Tensor | None, ...] | None:
+            if self.predictor is None:
+                return None
+            prediction = self.part.call(key, self.predictor, [sent.detach()], labels[:, -1])
+            return *SyntheticGradient(prediction, self.scale * self._weight(labels)).gradients, grad_output[1]
+
+        at_cut = [sent, report]
+        outputs, gradients = inject(self.stage.injector, part, key, at_cut, at_cut, (None, true), source)
+        return part.gradients(key, outputs, gradients)[0]
+
+    def train_predictor(
+        self, step: int, predictor_input: tuple[Tensor, Tensor], gradient: Gradients
+    ) -> Result:
+        """One step on all of a batch's messages, once the slow network's gradient has come."""
         assert self.predictor is not None
-        stacked, labels = sent
+        stacked, labels = predictor_input
         messages, targets = (
             rearrange(each, "b tick width -> (b tick) width") for each in (stacked, gradient[0])
         )
         wanted = repeat(labels[:, -1], "b -> (b tick)", tick=stacked.shape[1])
         prediction = self.part.call(step, self.predictor, [messages], wanted)
-        error = self.predictor.error(prediction, [targets], self._weight(labels))
-        loss = self.predictor.with_label_loss(error, prediction) * self.stage.loss_scale
+        synthetic = SyntheticGradient(prediction, self._weight(labels))
+        error = synthetic.error([targets])
+        loss = synthetic.predictor_loss(error, self.stage.loss_scale)
         self.part.learner.apply(self.part.gradients(step, [loss])[0])
         return {"metrics": {f"cut/{self.stage.cut}/predictor_loss": error.detach()}}
 

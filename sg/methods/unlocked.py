@@ -24,8 +24,9 @@ from sg.trees import detached
 class Unlocked(Sparse):
     """Each stage predicts its own input from the data, so it waits for neither direction.
 
-    With probability `p` a stage runs forward and backward. Its output then teaches the next stage's input
-    model, and the gradient at its input teaches the predictor before it. Evaluation uses the real chain.
+    With probability `p` a stage runs forward and backward. Its output is then the target of the next stage's
+    input model, and the gradient at its input that of the predictor before it.
+    Evaluation uses the real chain.
     """
 
     p: float = 1.0
@@ -55,34 +56,48 @@ class Unlocked(Sparse):
         return nn.Sequential(*layers, nn.Linear(width, math.prod(shape)), nn.Unflatten(1, shape))
 
     def make_worker(self, stage: Stage, cuts: Sequence[str]) -> Worker:
-        return _UnlockedWorker(stage, self, cuts)
+        return UnlockedWorker(stage, self, cuts)
 
     def plan(self, context: PlanContext) -> Plan:
         ops = []
         for stage in self.updating(context):
-            onward = (("example", stage + 1),) if stage + 1 < context.stages else ()
-            ops.append(Op(stage, "alone", (BATCH,), (*onward, *to_previous(stage, "seen", "gradient"))))
+            onward = (("input_target", stage + 1),) if stage + 1 < context.stages else ()
+            ops.append(
+                Op(
+                    stage,
+                    "train_on_synthetic_input",
+                    (BATCH,),
+                    (*onward, *to_previous(stage, "predictor_input", "gradient")),
+                )
+            )
             if onward:
-                ops.append(Op(stage + 1, "imitate", ("example",), lag=context.delay))
+                ops.append(Op(stage + 1, "train_input_model", ("input_target",), lag=context.delay))
             if stage:
-                ops.append(Op(stage - 1, "relearn", ("seen", "gradient"), lag=context.delay))
+                ops.append(
+                    Op(stage - 1, "train_predictor", ("predictor_input", "gradient"), lag=context.delay)
+                )
         return tuple(ops)
 
 
-class _UnlockedWorker(SparseWorker):
-    def alone(self, step: int, batch: tuple[Tensor, Any]) -> Result:
+class UnlockedWorker(SparseWorker):
+    def train_on_synthetic_input(self, step: int, batch: tuple[Tensor, Any]) -> Result:
         value, labels = batch
         if self.stage.index:
             with torch.no_grad():
                 value = self._synthetic_input(step, value)
         result = self.forward(step, activation=(value, labels))
-        result = merged(result, self.update(step, result["tape"]))
-        return {**result, "example": (batch[0], detached(result["tape"].value)), "seen": ([value], labels)}
+        result = merged(result, self.synthetic_backward(step, result["tape"]))
+        return {
+            **result,
+            "input_target": (batch[0], detached(result["tape"].value)),
+            "predictor_input": ([value], labels),
+        }
 
-    def imitate(self, step: int, example: tuple[Tensor, Tensor]) -> Result:
+    def train_input_model(self, step: int, input_target: tuple[Tensor, Tensor]) -> Result:
+        data, target = input_target
         part = self.stage.helpers["input model"]
-        guess = self._synthetic_input(step, example[0])
-        error = F.mse_loss(guess, example[1].to(guess.dtype))
+        predicted = self._synthetic_input(step, data)
+        error = F.mse_loss(predicted, target.to(predicted.dtype))
         part.learner.apply(part.gradients(step, [error])[0])
         return {"metrics": {f"stage/{self.stage.index}/input_loss": error.detach()}}
 

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from sg.errors import UsageError
@@ -20,6 +19,10 @@ class Prediction(NamedTuple):
     losses: list[Tensor | None]
     units: list[Tensor | float]
     """Weights on the squared error that make it near 1, so that plain SGD can train the predictor too."""
+    label_weights: list[float]
+    """How much each of `losses` counts in the predictor's own loss."""
+    terms: int
+    """How many terms the batch's mean loss has: samples, or tokens where each has a label."""
 
 
 class CutPredictor(nn.Module):
@@ -44,7 +47,11 @@ class CutPredictor(nn.Module):
 
     def forward(self, activations: Sequence[Tensor], labels: Any) -> Prediction:
         """Pass detached activations, so that the predictor's loss cannot reach the model."""
-        prediction = Prediction([], [], [])
+        terms = max(
+            activation.shape[: 2 if site.per_token else 1].numel()
+            for site, activation in zip(self.sites, activations, strict=True)
+        )
+        prediction = Prediction([], [], [], [], terms)
         dtype = next((parameter.dtype for parameter in self.parameters()), None)
         inputs = [activation.to(dtype or activation.dtype) for activation in activations]
         for site, member, activation, aligned in zip(
@@ -66,49 +73,8 @@ class CutPredictor(nn.Module):
             prediction.losses.append(loss)
             weigh = getattr(member, "error_weight", None)
             prediction.units.append(weigh(activation.detach()) if weigh else 1.0)
+            prediction.label_weights.append(getattr(member, "label_weight", 0.0))
         return prediction
-
-    def terms(self, activations: Sequence[Tensor]) -> int:
-        """How many terms the batch's mean loss has: samples, or tokens where each has a label."""
-        return max(
-            activation.shape[: 2 if site.per_token else 1].numel()
-            for site, activation in zip(self.sites, activations, strict=True)
-        )
-
-    def error(
-        self, prediction: Prediction, targets: Sequence[Tensor | None], weight: Tensor | float
-    ) -> Tensor:
-        """The mean squared distance from each sample's target, given one sample's `weight` in the loss."""
-        errors = []
-        for gradient, unit, target in zip(prediction.gradients, prediction.units, targets, strict=True):
-            if target is None:
-                continue
-            target = target.to(gradient.dtype) / weight
-            if isinstance(unit, Tensor):
-                errors.append((F.mse_loss(gradient, target, reduction="none") * unit).sum())
-            else:
-                errors.append(F.mse_loss(gradient, target, reduction="sum") * unit)
-        return sum(errors[1:], errors[0]) / self.terms(prediction.gradients)
-
-    def with_label_loss(self, loss: Tensor, prediction: Prediction) -> Tensor:
-        for member, losses in zip(self.members, prediction.losses, strict=True):
-            weight = getattr(member, "label_weight", 0.0)
-            if weight and losses is not None:
-                loss = torch.add(loss, losses.mean(), alpha=weight)
-        return loss
-
-
-def mixed(synthetic: Tensor, arriving: Tensor, backprop_mix: float) -> Tensor:
-    """BP(λ). The ends are exact, so that a NaN on the unused side stays out."""
-    if backprop_mix in (0, 1):
-        return arriving if backprop_mix else synthetic
-    return torch.lerp(synthetic.to(arriving.dtype), arriving, backprop_mix)
-
-
-def checked_mix(backprop_mix: float) -> float:
-    if not 0 <= backprop_mix <= 1:
-        raise UsageError(f"backprop_mix must lie between 0 and 1, not {backprop_mix}.")
-    return backprop_mix
 
 
 def agreement(cut: str, synthetic: Sequence[Tensor], true: Sequence[Tensor | None]) -> dict[str, float]:

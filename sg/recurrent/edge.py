@@ -10,6 +10,7 @@ from sg.errors import UsageError
 from sg.injection.injector import GradientInjector
 from sg.injection.loss_scale import LossScale
 from sg.predictors import PredictorSpec
+from sg.predictors.cut_predictor import Prediction
 from sg.recurrent.layout import BatchAxis, Layout, nested_like
 from sg.recurrent.predictors import CUT, EdgePredictors
 from sg.recurrent.sources import Entry, Exit
@@ -120,23 +121,24 @@ class WindowEdge(nn.Module):
         carried: dict[str, Any] = {"weight": weight}
         if goes_on:
             carried |= {"state": [each.detach().clone() for each in tensors], "ended": ended}
-        synthetic = auxiliary = None
+        prediction = auxiliary = None
         if self.predictors is not None and goes_on:
             code = self.predictors.encoded(upcoming, rows.detach())
             carried |= {"code": code, "position": position}
             # Before the first loss nothing is known of its scale, and the predictors know nothing either.
             if weight is not None:
-                synthetic = self._predict(self.predictors.at(position), rows.detach(), code, ended)
+                prediction = self._predict(self.predictors.at(position), rows.detach(), code, ended)
         self.carried = carried
-        if entry is not None and synthetic is not None:
-            if self.scale != 1 and not self.scale_target:
+        if prediction is not None:
+            (synthetic,) = prediction.gradients
+            if entry is not None and self.scale != 1 and not self.scale_target:
                 entry.restore_bootstrap(rows, synthetic * (1 - self.scale))
-            if self.auxiliary:
+            if entry is not None and self.auxiliary:
                 auxiliary = entry.auxiliary_loss(synthetic, marks)
+            prediction = prediction._replace(gradients=[synthetic * self.scale])
         if entry is not None:
             entry.live = None
-        scaled = None if synthetic is None else synthetic * self.scale
-        source = Exit(entry, weight, scaled, None if auxiliary is None else self.auxiliary)
+        source = Exit(entry, weight, prediction, None if auxiliary is None else self.auxiliary)
         return self.injector((loss, rows, auxiliary), source)[0]
 
     def get_extra_state(self) -> dict[str, Any]:
@@ -147,13 +149,14 @@ class WindowEdge(nn.Module):
 
     def _predict(
         self, predictor: nn.Module, rows: Tensor, code: Tensor | None, ended: Tensor | None
-    ) -> Tensor:
+    ) -> Prediction:
         with torch.no_grad():
-            (synthetic,) = predictor([rows], code).gradients
+            prediction = predictor([rows], code)
+        (synthetic,) = prediction.gradients
         if ended is not None:
             synthetic = synthetic.masked_fill(ended.unsqueeze(1), 0)
         self.measures["sg_norm"] = synthetic.norm() / len(rows) ** 0.5
-        return synthetic
+        return prediction._replace(gradients=[synthetic])
 
 
 def _end_marks(ends: Tensor | bool, rows: Tensor) -> Tensor | None:

@@ -65,7 +65,7 @@ class Part:
     settings: Settings
     rate_factor: float = 1.0
     uses_rng: dict[str, bool] = field(default_factory=dict)
-    """Whether "forward" and "backward" use the default generators. The first call of each finds out."""
+    """Whether a phase, such as "forward", uses the default generators. Its first call finds out."""
     stashes: bool = False
 
     def __post_init__(self) -> None:
@@ -94,7 +94,7 @@ class Part:
         """Run `function`, which uses the module. With `stash`, its backward pass ignores later updates."""
         with ExitStack() as contexts:
             if self.settings.seed_every_call or self.uses_rng.get("forward", True):
-                contexts.enter_context(self._random("forward", batch))
+                contexts.enter_context(self.seeded("forward", batch))
             if self.settings.bf16:
                 contexts.enter_context(self.settings.precision(self.device))
             if self.settings.onednn:
@@ -130,13 +130,14 @@ class Part:
                     )
                 # It sets the shared generator while it recomputes, and then hides that it did.
                 self.uses_rng["backward"] = True
-            with self._random("backward", batch) if self.uses_rng.get("backward", True) else nullcontext():
+            with self.seeded("backward", batch) if self.uses_rng.get("backward", True) else nullcontext():
                 found = list(torch.autograd.grad(roots, wanted, seeds, allow_unused=True))
         split = len(self.learner.parameters)
         return found[:split], found[split:]
 
     @contextmanager
-    def _random(self, phase: str, batch: Hashable) -> Iterator[None]:
+    def seeded(self, phase: str, batch: Hashable) -> Iterator[None]:
+        """What is drawn inside depends only on the seed, the part, the phase and the batch."""
         recorder = RECORDER.get()
         noted = nullcontext() if recorder is None else recorder.seeded(self, phase, batch)
         with self.settings.seeding(self, phase, batch), noted:

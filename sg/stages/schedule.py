@@ -3,7 +3,7 @@
 A method's plan lists the operations for one batch. An operation for batch b runs at tick b + lag, and each
 stage takes its operations in tick order. That order fixes the result, wherever and whenever they run:
 
-    tick t      stage 0: train(t) ─────────────► grade(t) ┄┄┄► learn(t - delay)
+    tick t      stage 0: train(t) ─────────────► predictor_backward(t) ┄┄┄► predictor_step(t - delay)
                             └─activation─┐     ┌─gradient─┘
                 stage 1:                 train(t)
 """

@@ -7,8 +7,10 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 
 from sg.errors import UsageError
+from sg.injection.injector import GradientInjector, Hook
 from sg.losses import Loss, default_loss
 from sg.predictors import Site
+from sg.stages.injection import Gradients, inject
 from sg.stages.part import Part
 from sg.stages.summed_loss import SummedLoss
 from sg.trees import TensorSlots, call_with, map_tensors, tensors_in
@@ -25,6 +27,14 @@ class Tape(NamedTuple):
     labels: Any
     at_cut: list[Tensor]
     """What the cut's injector sees: its module's differentiable outputs, then the tensors that skip it."""
+
+
+class StageGradients(NamedTuple):
+    parameters: Gradients
+    inputs: Gradients
+    """For the stage before."""
+    injected: Gradients
+    """What left the injector."""
 
 
 @dataclass(eq=False)
@@ -46,6 +56,11 @@ class Stage:
     summed: SummedLoss | None = None
     is_double: bool = False
     helpers: dict[str, Part] = field(default_factory=dict)
+    injector: GradientInjector = field(init=False)
+    """At the cut that ends this stage. The last stage's is never used."""
+
+    def __post_init__(self) -> None:
+        self.injector = GradientInjector(str(self.cut))
 
     @property
     def name(self) -> str:
@@ -88,6 +103,20 @@ class Stage:
         if loss is not None:
             return Tape(inputs, [loss], output, labels, [])
         return Tape(inputs, self._exits(output), output, labels, TensorSlots.differentiable(output).tensors)
+
+    def backward(
+        self, batch: int, tape: Tape, gradient: Gradients | None = None, source: Hook | None = None
+    ) -> StageGradients:
+        """Backpropagate the loss or, through the injector, `gradient`. Nothing is updated.
+
+        `source` is a backward pre-hook that comes ahead of the user's, and lines up with `tape.outputs`.
+        """
+        outputs = tape.outputs
+        if not self.is_last:
+            outputs, gradient = inject(
+                self.injector, self.part, batch, outputs, tape.at_cut, gradient, source
+            )
+        return StageGradients(*self.part.gradients(batch, outputs, gradient, tape.inputs), gradient or ())
 
     def scale(self, labels: Any) -> Tensor | float:
         """The loss over its batch mean, for a batch with these labels."""

@@ -9,7 +9,7 @@ from torch import nn
 from torch.autograd.graph import get_gradient_edge
 
 from sg.methods import Backprop, Delayed, Frozen, Worker
-from sg.methods.delayed import _DelayedWorker
+from sg.methods.delayed import DelayedWorker
 from sg.stages.schedule import Op
 from sg.stages.stage import Stage
 from tests.streams.cases import assert_same_state, assert_serial_result, batches, build, plain
@@ -80,7 +80,7 @@ def test_a_kept_output_does_not_tie_the_weights_to_the_callers_stream(steps_befo
 
 
 def test_a_forward_pass_from_an_earlier_job_keeps_its_gradients():
-    class Late(_DelayedWorker):
+    class Late(DelayedWorker):
         def update_late(self, number, **message):
             self.apply(number, update=self.differentiate(number, **message)["update"])
             return {}

@@ -132,7 +132,7 @@ def test_a_stage_does_not_wait_for_the_next_on_the_same_batch():
     assert len(spans) == 8 * 5 + 7 * 2
     for batch in range(7):
         assert spans[0, "train", batch].end <= spans[1, "train", batch].start
-        assert spans[0, "train", batch + 1].end <= spans[0, "grade", batch].start
+        assert spans[0, "train", batch + 1].end <= spans[0, "predictor_backward", batch].start
 
 
 def faults_without(deletes, jobs=(5,), **options):

@@ -21,6 +21,11 @@ class _Entry:
     successor: "_Entry | None" = None
 
 
+def _queue_of(task: Task) -> tuple[int, str | None]:
+    """An op with slack leaves its stage's order but keeps batch order, since it may call a user's hook."""
+    return task.op.stage, None if task.op.slack is None else task.op.name
+
+
 class Dispatcher:
     """Any thread takes the oldest task that can run, which balances stages over threads by real cost."""
 
@@ -32,7 +37,7 @@ class Dispatcher:
         self._progressed = threading.Condition(self._lock)
         self._ready: list[tuple[int, _Entry]] = []
         self._readers: dict[Key, _Entry] = {}
-        self._newest: dict[int, _Entry] = {}
+        self._newest: dict[tuple[int, str | None], _Entry] = {}
         self._ranks, self._ticks = itertools.count(), itertools.count()
         self._awaited: Callable[[], bool] = bool
         self._closed = False
@@ -56,10 +61,10 @@ class Dispatcher:
                         entry.missing += 1
                 if task.op.slack is None:
                     self.backlog[task.op.stage] += not task.op.lag
-                    if task.op.stage in self._newest:
-                        self._newest[task.op.stage].successor = entry
-                        entry.missing += 1
-                    self._newest[task.op.stage] = entry
+                if (queue := _queue_of(task)) in self._newest:
+                    self._newest[queue].successor = entry
+                    entry.missing += 1
+                self._newest[queue] = entry
                 self._satisfy(entry)
             self._has_work.notify(len(self._ready))
 
@@ -113,10 +118,10 @@ class Dispatcher:
         if op.slack is None:
             self.running.discard(op.stage)
             self.backlog[op.stage] -= not op.lag
-            if entry.successor is None:
-                del self._newest[op.stage]
-            else:
-                self._satisfy(entry.successor)
+        if entry.successor is None:
+            del self._newest[_queue_of(entry.task)]
+        else:
+            self._satisfy(entry.successor)
         self.open_ticks[entry.tick] -= 1
         if not self.open_ticks[entry.tick]:
             del self.open_ticks[entry.tick]

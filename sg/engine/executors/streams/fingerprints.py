@@ -5,6 +5,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from sg.engine.executors.cpu_graphs.reach import Reach, Unrecordable
 from sg.engine.executors.forms import PLAIN
 from sg.methods.base import Worker
 
@@ -23,9 +24,22 @@ class PythonState:
             for name, value in attributes.items()
             if name not in _MODULE_INTERNALS
         }
+        self._injector = worker.stage.injector
+        self._hooks: Reach | None = None
+        self._unwatchable: str | None = None
+        try:
+            self._hooks = Reach([self._injector]) if self._injector.has_hooks else None
+        except Unrecordable as error:
+            self._unwatchable = f"an injector's hook ({error})"
+
+    def hooks_changed(self) -> bool:
+        """A hook that cannot be watched always counts as changed."""
+        return self._injector.has_hooks if self._hooks is None else not self._hooks.unchanged()
 
     def difference(self, later: "PythonState") -> str | None:
         """The name of an attribute that has changed."""
+        if self.hooks_changed():
+            return self._unwatchable or "an injector's hook, or what it reads"
         ours, theirs = self._values, later._values
         if ours == theirs:
             return None

@@ -73,6 +73,9 @@ class Graphs:
         self.captured.discard(stage)
         self.stale |= stage in self._captured_states
 
+    def hooks_changed(self) -> bool:
+        return any(state.hooks_changed() for state in self._captured_states.values())
+
     def verify(self, states: Sequence[PythonState] | None = None) -> None:
         """Notice a changed attribute, a replaced weight or a new hook."""
         self.needs_verify = False

@@ -48,7 +48,7 @@ class Launcher:
             _release(self._open_ticks.popleft())
         slot = None
         if graphs is not None:
-            if graphs.needs_verify:
+            if graphs.needs_verify or graphs.hooks_changed():
                 graphs.verify()
             if graphs.stale:
                 self.drain()
