@@ -5,10 +5,11 @@ import logging
 from collections.abc import Sequence
 from pathlib import Path
 
-from sg.reports.formats import latex, markdown, show, spreadsheet, terminal
+from sg.reports.formats import latex, markdown, spreadsheet, terminal
 from sg.reports.published import read_published
 from sg.reports.report import build_report
 from sg.runs.commands import exit_status
+from sg.sweeps.terminal import show
 
 log = logging.getLogger(__name__)
 FORMATS = {"terminal": terminal, "markdown": markdown, "csv": spreadsheet, "latex": latex}

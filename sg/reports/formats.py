@@ -3,7 +3,6 @@
 import csv
 import io
 import re
-import sys
 from collections.abc import Sequence
 
 from rich import box
@@ -22,12 +21,6 @@ _LATEX = str.maketrans(
 )
 _MARKDOWN = re.compile(r"[\\`*\[\]<>|~&$!#]|(?<![^\W_])_|_(?![^\W_])")
 _NUMBER = re.compile(r"-?[\d.]+(e[-+]?\d+)?")
-
-
-def show(text: str) -> None:
-    """Print, also where the terminal cannot show every character."""
-    encoding = sys.stdout.encoding or "utf-8"
-    print(text.rstrip().encode(encoding, "replace").decode(encoding))
 
 
 def terminal(report: Report) -> str:

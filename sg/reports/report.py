@@ -7,8 +7,9 @@ from pathlib import Path
 
 from sg.errors import UsageError, unknown
 from sg.reports.published import Published
-from sg.reports.selection import Criterion, Group, criterion_for, group_runs, select
+from sg.reports.selection import Group, criterion_for, group_runs, select
 from sg.reports.sources import UNSET, Run, read_sources
+from sg.sweeps.criterion import Criterion
 from sg.sweeps.origin import without_paths
 
 

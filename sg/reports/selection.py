@@ -4,11 +4,13 @@ import math
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from statistics import fmean, stdev
 from typing import Any, Self
 
 from sg.errors import UsageError, unknown
 from sg.reports.sources import Run
+from sg.sweeps.criterion import Criterion
 
 
 @dataclass(frozen=True)
@@ -40,28 +42,6 @@ class Group:
         return Score.of(values) if values else None
 
 
-@dataclass(frozen=True)
-class Criterion:
-    metric: str
-    maximize: bool = False
-
-    @classmethod
-    def parse(cls, text: str) -> Self:
-        metric = text.removeprefix("max:")
-        if not metric.startswith("val_"):
-            raise UsageError(
-                f"Selection takes a validation metric, as val_error or max:val_NAME, not '{text}'."
-            )
-        return cls(metric, metric != text)
-
-    def rank(self, group: Group) -> tuple[int, float]:
-        """Lower is better. A value that lost a seed cannot win by the luck of the others."""
-        score = group.score(self.metric)
-        if score is None or math.isnan(score.mean):
-            return 0, -len(group.finished)
-        return -score.count, -score.mean if self.maximize else score.mean
-
-
 def group_runs(runs: list[Run], keys: Sequence[str]) -> list[Group]:
     grouped = defaultdict(list)
     for run in runs:
@@ -87,4 +67,12 @@ def select(groups: list[Group], keys: Sequence[str], criterion: Criterion) -> li
     rivals = defaultdict(list)
     for group in groups:
         rivals[tuple(group.labels[key] for key in keys)].append(group)
-    return [min(candidates, key=criterion.rank) for candidates in rivals.values()]
+    return [min(candidates, key=partial(_rank, criterion)) for candidates in rivals.values()]
+
+
+def _rank(criterion: Criterion, group: Group) -> tuple[int, float]:
+    """Lower is better. A value that lost a seed cannot win by the luck of the others."""
+    score = group.score(criterion.metric)
+    if score is None or math.isnan(score.mean):
+        return 0, -len(group.finished)
+    return -score.count, -score.mean if criterion.maximize else score.mean

@@ -1,8 +1,11 @@
-"""Turning Ctrl-C and SIGTERM into a request to stop between two steps."""
+"""Turning Ctrl-C and a scheduler's signals into a request to stop between two steps."""
 
 import signal
 import threading
 from typing import Any, Self
+
+# submitit has Slurm send SIGUSR2 shortly before the time limit. Windows lacks it.
+_SIGNALS = [each for each in signal.Signals if each.name in ("SIGINT", "SIGTERM", "SIGUSR2")]
 
 
 class Interrupted(KeyboardInterrupt):
@@ -28,7 +31,7 @@ class StopRequest:
 
     def __enter__(self) -> Self:
         if threading.current_thread() is threading.main_thread():
-            for number in (signal.SIGINT, signal.SIGTERM):
+            for number in _SIGNALS:
                 self._previous[number] = signal.signal(number, self._receive)
         return self
 

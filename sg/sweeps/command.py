@@ -2,25 +2,25 @@
 
 import argparse
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from sg.errors import UsageError
-from sg.reports.formats import show, terminal
-from sg.reports.report import build_report
-from sg.reports.selection import Criterion
 from sg.runs.commands import exit_status
 from sg.runs.migrations import latest_revision
+from sg.sweeps.criterion import Criterion
 from sg.sweeps.folder import SweepFolder
 from sg.sweeps.launch import describe, launch
 from sg.sweeps.origin import portable_command
 from sg.sweeps.spec import Spec, read_spec
+from sg.sweeps.terminal import show
 from sg.sweeps.trials import digest, plan, shapes_results
 
 log = logging.getLogger(__name__)
 
 
-def sweep(arguments: Sequence[str]) -> int:
+def sweep(arguments: Sequence[str], results: Callable[[Path], str] | None = None) -> int:
+    """Returns the exit status. `results` turns the sweep's folder into the text to print at the end."""
     options = _parser().parse_intermixed_args(arguments)
     failures = []
 
@@ -36,7 +36,8 @@ def sweep(arguments: Sequence[str]) -> int:
             launch(spec, trials, folder, portable_command(arguments), options.jobs, options.submitit)
         )
         try:
-            show(terminal(build_report([folder.path])))
+            if results:
+                show(results(folder.path))
         finally:
             if failures:
                 log.error("%d of %d trials failed:", len(failures), len(trials))

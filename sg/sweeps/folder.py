@@ -12,7 +12,7 @@ from sg.runs.folder import exclusive, read_record
 from sg.runs.migrations import latest_revision, new_names, stored_revision
 from sg.runs.storage import FORMAT, to_json, write_atomically
 from sg.sweeps.spec import Spec
-from sg.sweeps.trials import Trial, identity, renamed
+from sg.sweeps.trials import SweepTrial, identity, renamed
 
 MANIFEST, _ORIGINS = "sweep.json", "origins.json"
 
@@ -24,6 +24,9 @@ class TrialFolder(RunFolder):
 
     def is_finished(self) -> bool:
         return (self.summary() or {}).get("status") == "finished"
+
+    def saved_steps(self) -> int:
+        return (self.summary() or {}).get("steps", 0)
 
     def origins(self) -> list[dict[str, str]]:
         """The commit and the hardware of each start that trained."""
@@ -63,7 +66,7 @@ class SweepFolder:
     def trial(self, name: str) -> TrialFolder:
         return TrialFolder(self.path / "trials" / name)
 
-    def place(self, trials: list[Trial]) -> list[TrialFolder]:
+    def place(self, trials: list[SweepTrial]) -> list[TrialFolder]:
         """Each trial's folder. The readable part of a name changes with the swept keys; its end does not."""
         names = {path.name.rpartition("-")[2]: path.name for path in self.path.glob("trials/*")}
         return [self.trial(names.setdefault(trial.identity, trial.name)) for trial in trials]
@@ -75,7 +78,7 @@ class SweepFolder:
                 raise UsageError(f"{self.path} holds a single run. Choose another out_dir.")
             yield
 
-    def write_manifest(self, spec: Spec, trials: list[Trial], command: list[str]) -> None:
+    def write_manifest(self, spec: Spec, trials: list[SweepTrial], command: list[str]) -> None:
         """Lists these trials, and the finished ones of earlier commands that belong in the same table."""
         entries = [
             {

@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections import Counter
 from dataclasses import dataclass
 from functools import cache
 from itertools import islice
@@ -76,6 +77,12 @@ def _values(override: Override) -> tuple[str, ...]:
     values = list(islice(override.sweep_iterator(), MAX_TRIALS + 1))
     if not 0 < len(values) <= MAX_TRIALS:
         raise UsageError(f"{override.key_or_group} needs from 1 to {MAX_TRIALS:,} values.")
+    counts = Counter(value for value in values if type(value) is int)
+    if repeated := [value for value, count in counts.items() if count > 1]:  # as 0,5,0,9 would
+        raise UsageError(
+            f"In '{override.input_line}', {repeated[0]} comes twice. "
+            "List each value once, and write fractions with a decimal point."
+        )
     return tuple(dict.fromkeys(map(spell, values)))
 
 

@@ -14,16 +14,16 @@ from sg.sweeps.cluster import SubmititWorker
 from sg.sweeps.folder import SweepFolder, TrialFolder
 from sg.sweeps.local import LocalWorker, cores, free_gpus
 from sg.sweeps.origin import commit
-from sg.sweeps.pool import Worker, run_tasks
+from sg.sweeps.pool import TrialWorker, run_tasks
 from sg.sweeps.spec import Spec
-from sg.sweeps.task import Task
-from sg.sweeps.trials import Trial
+from sg.sweeps.task import TrialTask
+from sg.sweeps.trials import SweepTrial
 
 log = logging.getLogger(__name__)
 SLURM_JOBS = 64
 
 
-def describe(trials: list[Trial], folder: SweepFolder) -> str:
+def describe(trials: list[SweepTrial], folder: SweepFolder) -> str:
     lines = [
         f"{(place.summary() or {}).get('status', 'new'):<12}{place.path.name}\n"
         f"{'':<12}{shlex.join(trial.overrides.values())}"
@@ -34,12 +34,12 @@ def describe(trials: list[Trial], folder: SweepFolder) -> str:
 
 def launch(
     spec: Spec,
-    trials: list[Trial],
+    trials: list[SweepTrial],
     folder: SweepFolder,
     command: list[str],
     jobs: int | None,
     cluster: str | None,
-) -> list[tuple[Task, str]]:
+) -> list[tuple[TrialTask, str]]:
     """Run what is not finished. Returns the failed trials with their causes."""
     with folder.claimed():
         # Two variants with the same overrides share a folder, and run once.
@@ -58,28 +58,31 @@ def launch(
             return []
         log.info("Running %d at a time. Threads for each: %d.", len(workers), threads)
         revision = commit()
-        tasks = [Task(_within(folder, place, config), place, revision, threads) for config, place in todo]
+        tasks = [
+            TrialTask(_within(folder, place, config), place, revision, threads) for config, place in todo
+        ]
         return run_tasks(tasks, workers)
 
 
 def _workers(
     configs: list[Config], jobs: int | None, cluster: str | None, spec: Spec, path: Path
-) -> tuple[list[Worker], int]:
+) -> tuple[list[TrialWorker], int]:
+    gpus: list[str] = []
     if cluster == "slurm":
         count, threads = min(jobs or SLURM_JOBS, len(configs)), 1
     else:
-        gpus = free_gpus(configs)
         pinned = {config.device for config in configs if config.device.startswith("cuda:")}
+        gpus = [] if pinned else free_gpus(configs)
         # Threads change rounding and timing, so they must not depend on how many trials are left.
         jobs = jobs or (1 if pinned else len(gpus) or cores())
         count, threads = min(jobs, len(configs)), max(1, cores() // jobs)
         if (asked := os.environ.get("OMP_NUM_THREADS", "")).isdecimal():
             threads = max(1, min(threads, int(asked)))
-        if cluster is None:
-            shares = [None] if pinned or not gpus else gpus
-            return [LocalWorker(shares[index % len(shares)]) for index in range(count)], threads
+    shares = [gpus[index % len(gpus)] if gpus else None for index in range(count)]
+    if cluster is None:
+        return [LocalWorker(gpu) for gpu in shares], threads
     resources = {"cpus_per_task": threads} | spec.resources
-    return [SubmititWorker(cluster, path, resources) for _ in range(count)], resources["cpus_per_task"]
+    return [SubmititWorker(cluster, path, resources, gpu) for gpu in shares], resources["cpus_per_task"]
 
 
 def _within(sweep: SweepFolder, place: TrialFolder, config: Config) -> Config:

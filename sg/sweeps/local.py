@@ -12,7 +12,7 @@ from multiprocessing.connection import Connection
 from joblib import cpu_count
 
 from sg.runs import Config
-from sg.sweeps.task import Failure, Task
+from sg.sweeps.task import Failure, TrialTask
 
 
 def cores() -> int:
@@ -37,7 +37,7 @@ class LocalWorker:
         self._gpu = gpu
         self._process: subprocess.Popen[bytes] | None = None
 
-    def submit(self, task: Task) -> None:
+    def submit(self, task: TrialTask) -> None:
         if self._process is None or self._process.poll() is not None:
             self.close()
             self._start(task.threads)

@@ -8,11 +8,11 @@ from contextlib import suppress
 from multiprocessing.connection import Connection
 from queue import SimpleQueue
 
-from sg.sweeps.task import Task, run_trial
+from sg.sweeps.task import TrialTask, run_trial
 
 
 def serve(connection: Connection) -> None:
-    tasks: SimpleQueue[Task] = SimpleQueue()
+    tasks: SimpleQueue[TrialTask] = SimpleQueue()
 
     def listen() -> None:
         with suppress(EOFError, OSError):

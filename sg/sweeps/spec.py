@@ -11,6 +11,7 @@ from omegaconf.errors import OmegaConfBaseException
 from sg.errors import UsageError, unknown
 from sg.runs.config.files import read_yaml
 from sg.runs.config.schema import flatten
+from sg.sweeps.commas import require_clear_commas, require_clear_commas_in_file, require_whole_value
 from sg.sweeps.grammar import Setting, parse, plain, spell
 
 VARIANT = "variant"
@@ -72,9 +73,11 @@ def read_mapping(file: Path, keys: Iterable[str]) -> dict[str, Any]:
     if not file.is_file():
         raise UsageError(f"There is no file '{file}'.")
     try:
-        content = OmegaConf.to_container(read_yaml(file)[1])
+        text, parsed = read_yaml(file)
+        content = OmegaConf.to_container(parsed)
     except OmegaConfBaseException as error:
         raise UsageError(f"{file}: {str(error).splitlines()[0]}") from error
+    require_clear_commas_in_file(file, text)
     if not content:
         raise UsageError(f"{file} sets nothing.")
     return _section(content, str(file), keys)
@@ -100,7 +103,7 @@ def read_spec(file: Path) -> Spec:
         resources=shaped(content.get("resources", {}), dict, "resources"),
     )
     for name, overrides in shaped(content.get("variants", {}), dict, "variants").items():
-        if isinstance(name, bool):
+        if type(name) not in (str, int):
             raise UsageError(f"YAML reads a variant's name as {name}. Put it in quotes.")
         spec.variants[str(name)] = _settings(overrides or [], f"variants.{name}")
     if VARIANT in spec.axes:
@@ -132,9 +135,12 @@ def _section(content: object, where: str, keys: Iterable[str]) -> dict[str, Any]
 
 
 def _settings(lines: object, where: str) -> Settings:
-    listed = shaped(lines, list, where)
-    parsed = [parse(shaped(line, str, f"Each key=value in {where}")) for line in listed]
-    return {setting.key: setting for setting in parsed}
+    settings = {}
+    for line in shaped(lines, list, where):
+        require_clear_commas(shaped(line, str, f"Each key=value in {where}"), f"'{line}' of {where}")
+        setting = parse(line)
+        settings[setting.key] = setting
+    return settings
 
 
 def _axes(content: object, where: str) -> Settings:
@@ -143,5 +149,7 @@ def _axes(content: object, where: str) -> Settings:
         if values is None or values == []:
             raise UsageError(f"{key} in {where} has no values.")
         listed = values if isinstance(values, list) else [values]
+        for value in listed:
+            require_whole_value(value, f"{key} of {where}")
         lines.append(f"{key}={values if isinstance(values, str) else ','.join(map(spell, listed))}")
     return _settings(lines, where)

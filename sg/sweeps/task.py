@@ -8,9 +8,11 @@ from sg.errors import NonFiniteError, UsageError
 from sg.runs import Config, run
 from sg.sweeps.folder import TrialFolder
 
+INTERRUPTED = "interrupted"
+
 
 @dataclass
-class Task:
+class TrialTask:
     config: Config
     folder: TrialFolder
     commit: str
@@ -21,9 +23,10 @@ class Task:
 class Failure:
     cause: str
     is_crash: bool = True  # which may have left the process, or its GPU, in a bad state
+    resumable: bool = False  # the scheduler ended the job, so another one can go on
 
 
-def run_trial(task: Task) -> Failure | None:
+def run_trial(task: TrialTask) -> Failure | None:
     import torch
 
     from sg.runs.loggers import Logger
@@ -38,11 +41,11 @@ def run_trial(task: Task) -> Failure | None:
         redirect_stderr(log),
     ):
         try:
-            earlier = task.folder.origins() if (task.folder.summary() or {}).get("steps") else []
+            earlier = task.folder.origins() if task.folder.saved_steps() else []
             task.folder.write_origins([*earlier, {"commit": task.commit, "hardware": _hardware(task)}])
             run(task.config, progress=False, plot=plot)
         except KeyboardInterrupt:
-            return Failure("interrupted")
+            return Failure(INTERRUPTED)
         except (UsageError, NonFiniteError) as error:
             print(error)
             return Failure(str(error), is_crash=False)
@@ -52,7 +55,7 @@ def run_trial(task: Task) -> Failure | None:
     return None
 
 
-def _hardware(task: Task) -> str:
+def _hardware(task: TrialTask) -> str:
     import torch
 
     from sg.kernels import processor_name

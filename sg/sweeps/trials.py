@@ -23,7 +23,7 @@ _MARKED_SEED = 1_928_374_655
 
 
 @dataclass
-class Trial:
+class SweepTrial:
     point: Point
     overrides: dict[str, str]  # key -> the whole override
     identity: str
@@ -43,7 +43,7 @@ def digest(overrides: Iterable[str]) -> str:
     return hashlib.sha256("\n".join(sorted(overrides)).encode()).hexdigest()[:10]
 
 
-def plan(spec: Spec, config_dir: str | None, revision: int | None = None) -> list[Trial]:
+def plan(spec: Spec, config_dir: str | None, revision: int | None = None) -> list[SweepTrial]:
     """With the defaults of a stored sweep's `revision`. Raises `UsageError` if any one config is wrong."""
     revision = latest_revision() if revision is None else revision
 
@@ -71,7 +71,7 @@ def plan(spec: Spec, config_dir: str | None, revision: int | None = None) -> lis
         except UsageError as error:
             raise UsageError(f"{error}\nNo trial was started. In: {' '.join(overrides.values())}") from error
         names = new_names(asdict(config), revision)
-        trials.append(Trial(point, overrides, identity(spec, point, config.seed, names), config))
+        trials.append(SweepTrial(point, overrides, identity(spec, point, config.seed, names), config))
     return trials
 
 

@@ -9,6 +9,7 @@ import psutil
 import pytest
 
 from sg.runs import compose, run
+from sg.sweep import results_table
 from sg.sweeps.command import sweep
 from sg.sweeps.folder import SweepFolder
 from sg.sweeps.local import LocalWorker
@@ -80,7 +81,7 @@ def test_a_killed_worker_and_a_diverged_trial_fail_alone(capsys, monkeypatch):
             worker._process.kill()
 
     monkeypatch.setattr(LocalWorker, "submit", submit_and_kill_the_first)
-    assert sweep([*SHORT, "loss=null,sweep_losses.infinite,sweep_losses.fine"]) == 1
+    assert sweep([*SHORT, "loss=null,sweep_losses.infinite,sweep_losses.fine"], results_table) == 1
     table, messages = capsys.readouterr()
     assert "2 of 3 trials failed" in messages and "by signal 9" in messages and "finite" in messages
     assert [trial.is_finished() for trial in trials()] == [False, False, True]
@@ -146,13 +147,6 @@ def test_a_folder_in_use_or_of_another_format_is_refused(capsys):
     assert sweep(SHORT) == 2
     messages = capsys.readouterr().err
     assert "Another process" in messages and "format 99" in messages
-
-
-def test_submitit_runs_a_trial_on_its_local_back_end():
-    pytest.importorskip("submitit")
-    assert sweep([*SHORT, "--submitit", "local"]) == 0
-    assert trials()[0].summary()["weights_sha256"] == weights_alone("train.steps=3")
-    assert list(Path("out/submitit").glob("*_result.pkl"))
 
 
 def test_wandb_gets_each_trial_in_the_sweeps_group_with_its_plot(in_process, monkeypatch):

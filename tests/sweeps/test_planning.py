@@ -93,11 +93,46 @@ def test_a_key_that_refers_to_the_seed_follows_it():
         ("grid: {seed: range(1000000000)}", "10,000"),
         ("grid: {seed: range(200), train.steps: range(200)}", "40,000 trials"),
         ("", "sets nothing"),
+        ("variants: {1.10: [seed=1]}", "in quotes"),
+        ("grid:\n  optim.lr: [0,001, 0,01]", "line 2, '0,001' could be one number or two"),
+        ("grid: {optim.lr: [0,05]}", "'0,05' could be"),
+        ("grid: {model.dropout: [0,5, 1]}", "'0,5' could be"),
+        ("grid: {optim.lr: [1,5e-3,\n  2,5e-3]}", "'1,5e-3' could be"),
+        ("grid: {model.dropout: [0,5; 0,9]}", "'0,5' could be"),
+        ("grid: {model.dropout: [0,5,0,9]}", "0 comes twice"),
+        ("grid: {train.steps: [500,1,000]}", "'1,000' could be"),
+        ("grid: {optim.betas: [[0,9, 0,99]]}", "'0,9' could be"),
+        ("grid:\n  model.dropout: 0,5", "'0,5' could be"),
+        ("grid:\n  model.dropout:\n  - 0,5", "'0,5' could be"),
+        ("overrides: [model.dropout=0,5, seed=1]", "'0,5' could be"),
+        ("random:\n  space:\n    optim.lr: interval(0,001, 0,01)", "'0,001' could be"),
     ],
 )
 def test_a_mistake_in_the_file_is_named(read, text, message):
     with pytest.raises(UsageError, match=re.escape(message)):
         points(read(text))
+
+
+@pytest.mark.parametrize("override", ["optim.lr=0,001", "train.steps=1,000", "optim.betas=[0,9, 0,99]"])
+def test_a_comma_within_a_number_is_refused_on_the_command_line(override):
+    with pytest.raises(UsageError, match="could be one number or two"):
+        typed(override)
+
+
+@pytest.mark.parametrize(
+    ("written", "values"),
+    [
+        ("[0,1,10]", ("0", "1", "10")),
+        ("[0,1, # as in 0,001\n ]", ("0", "1")),
+        ("[0,0.01, 0.1]", ("0", "0.01", "0.1")),
+        ("[0.1,0.01, 0.5]", ("0.1", "0.01", "0.5")),
+        ("[[1,2], [3,4]]", ("[1,2]", "[3,4]")),
+        ("['a 0,001', b]", ("'a 0,001'", "b")),
+        ("range(0,10,5)", ("0", "5")),
+    ],
+)
+def test_commas_between_values_are_read(read, written, values):
+    assert read(f"grid:\n  key: {written}").grid["key"].values == values
 
 
 def test_random_draws_are_repeatable_and_on_their_scale():
