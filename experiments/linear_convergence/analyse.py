@@ -68,11 +68,11 @@ def draw(report: Report) -> Figure:
     for group in report.groups:
         loss, dimensions, noise, variant = (group.labels[key] for key in [*KEYS[:3], "variant"])
         axes = panels[losses.index(loss), sets.index((dimensions, noise))]
-        colour = line_style(variants.index(variant))["color"]
+        style = line_style(variants.index(variant)) | {"marker": "", "lw": 0.8}
         for run in group.finished:
             rows = run.folder.metrics()
             excess = [max(row["loss"] - run.summary["optimum"], FLOOR) for row in rows]
-            (lines[variant],) = axes.semilogy([row["step"] for row in rows], excess, color=colour, lw=0.8)
+            (lines[variant],) = axes.semilogy([row["step"] for row in rows], excess, **style)
         tidy(axes)
     for axes, (dimensions, noise) in zip(panels[0], sets, strict=True):
         axes.set_title(f"{dimensions} dimensions, noise {noise}")

@@ -124,12 +124,12 @@ def draw(networks: dict[str, dict[int, Layers]]) -> Figure:
             image = axes.imshow(seeds[min(seeds)].matrices[layer - 1].numpy(), vmin=0, vmax=1.5, cmap="gray")
             axes.set_title("" if index else f"Layer {layer}")
         grid[index, 0].set_ylabel(variant)
-        colour = line_style(index)["color"]
+        style = line_style(index) | {"marker": ""}
         for axes, name in zip(panels, (PROBE, LIKENESS, NORM), strict=True):
             values = np.array([layers.measures[name] for layers in seeds.values()])
             depths = range(1, values.shape[1] + 1)
-            axes.plot(depths, values.mean(0), color=colour, label=variant)
-            axes.fill_between(depths, values.min(0), values.max(0), color=colour, alpha=0.18, lw=0)
+            axes.plot(depths, values.mean(0), label=variant, **style)
+            axes.fill_between(depths, values.min(0), values.max(0), color=style["color"], alpha=0.18, lw=0)
             axes.set(xlabel="Layer", title=name, xticks=shown)
             tidy(axes)
     top.colorbar(image, ax=grid, label="1 - correlation", shrink=0.6)

@@ -26,6 +26,7 @@ def report(arguments: Sequence[str]) -> int:
             published=read_published(options.published) if options.published else None,
             criterion=options.select,
             every_value=options.all,
+            baseline=options.baseline,
         )
         show(FORMATS[options.format](built))
         if options.out:
@@ -45,7 +46,20 @@ def _parser() -> argparse.ArgumentParser:
     add("-o", "--out", type=Path, metavar="DIR", help="write Markdown, CSV, LaTeX, HTML and figures here")
     add("--format", choices=FORMATS, default="terminal", help="of the table that is printed")
     add("--columns", metavar="KEY", help="one column for each value of this key, such as method or variant")
-    add("--metrics", type=lambda text: text.split(","), default=[], metavar="A,B", help="show only these")
+    add(
+        "--metrics",
+        type=lambda text: text.split(","),
+        default=[],
+        metavar="A,B",
+        help="numbers of summary.json",
+    )
+    add(
+        "--baseline",
+        action="append",
+        default=[],
+        metavar="NAME",
+        help="add paired differences from this variant or method, or from KEY=VALUE",
+    )
     add("--published", type=Path, metavar="FILE.yaml", help="values to show beside ours")
     add("--select", metavar="METRIC", help="what decides among tuned values: val_error, or max:val_NAME")
     add("--all", action="store_true", help="show every value of the tuning keys, not only the best")

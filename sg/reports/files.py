@@ -11,7 +11,7 @@ from sg.reports.drawing import STYLE
 from sg.reports.figures import pictures
 from sg.reports.formats import latex, markdown, spreadsheet
 from sg.reports.report import Report
-from sg.reports.tables import LEGEND, tables
+from sg.reports.tables import tables
 
 
 def write_files(report: Report, folder: Path) -> list[str]:
@@ -43,7 +43,6 @@ def page(report: Report, figures: list[tuple[str, bytes]]) -> str:
     templates = Environment(loader=PackageLoader("sg.reports", "."), autoescape=True, trim_blocks=True)
     return templates.get_template("page.html").render(
         tables=tables(report),
-        legend=LEGEND,
         facts=report.facts,
         figures=[(caption, b64encode(image).decode()) for caption, image in figures],
     )

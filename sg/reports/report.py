@@ -1,16 +1,20 @@
 """What a report says, before it is laid out."""
 
-import shlex
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 
 from sg.errors import UsageError, unknown
+from sg.reports.differences import Comparison, baseline_labels, compare
+from sg.reports.facts import Facts, distinct, facts_of
 from sg.reports.published import Published
 from sg.reports.selection import Group, criterion_for, group_runs, select
 from sg.reports.sources import UNSET, Run, read_sources
 from sg.sweeps.criterion import Criterion
 from sg.sweeps.origin import without_paths
+
+_ALIASES = {"predictor_parameters": "helper_parameters"}
 
 
 @dataclass
@@ -21,7 +25,29 @@ class Report:
     metrics: list[str]
     columns: str | None
     published: Published | None
-    facts: list[tuple[str, str]]
+    facts: Facts
+    baseline: dict[str, str] = field(default_factory=dict)  # the labels of the groups to compare with
+
+    @cached_property
+    def comparisons(self) -> list[Comparison]:
+        return compare(self.groups, self.keys, self.baseline) if self.baseline else []
+
+    def shown(self, key: str, value: str) -> str:
+        """A path keeps as many of its last parts as it takes to tell it from the key's other values."""
+        return self._shown[key][value]
+
+    @cached_property
+    def _shown(self) -> dict[str, dict[str, str]]:
+        keys = distinct(key for group in self.groups for key in group.labels)
+        return {key: _shortened({group.labels[key] for group in self.groups}) for key in keys}
+
+
+def _shortened(values: set[str]) -> dict[str, str]:
+    for parts in range(1, 2 + max(value.count("/") for value in values)):
+        short = {value: without_paths(value, parts) for value in values}
+        if len(set(short.values())) == len(values):
+            return short
+    return {value: value for value in values}
 
 
 def build_report(
@@ -32,19 +58,21 @@ def build_report(
     published: Published | None = None,
     criterion: str | None = None,
     every_value: bool = False,
+    baseline: Sequence[str] = (),
 ) -> Report:
     sources = read_sources(paths)
     runs, tuned = sources.runs, [] if every_value else sources.tune
     keys = [key for key in sources.keys if key not in tuned]
-    known = [key for key in _distinct(key for run in runs for key in run.settings) if key != "seed"]
-    for key in [*(published.keys if published else []), *([columns] if columns else [])]:
+    known = [key for key in distinct(key for run in runs for key in run.settings) if key != "seed"]
+    compared = baseline_labels(baseline, known)
+    for key in [*(published.keys if published else []), *([columns] if columns else []), *compared]:
         if key in tuned:
             raise UsageError(f"{key} is tuned, so the table has only its best value. Add --all to see each.")
         if key not in known:
             raise unknown("key", key, known)
         keys += [key] if key not in keys else []
 
-    groups, facts = group_runs(runs, [*keys, *tuned]), _origins(runs)
+    groups, facts = group_runs(runs, [*keys, *tuned]), []
     if criterion and not tuned:
         raise UsageError("--select chooses among the values of tuning keys, and this table has none.")
     if tuned:
@@ -56,21 +84,28 @@ def build_report(
         for labels, _ in published.entries:
             if not any(labels.items() <= group.labels.items() for group in groups):
                 groups.append(Group(dict.fromkeys([*keys, *tuned], UNSET) | labels, []))
-    return Report(keys, tuned, groups, _metrics(runs, metrics, published), columns, published, facts)
+    facts = facts_of(runs, [run for group in groups for run in group.runs]) + facts
+    return Report(
+        keys, tuned, groups, _metrics(runs, metrics, published), columns, published, facts, compared
+    )
 
 
 def _metrics(runs: list[Run], wanted: Sequence[str], published: Published | None) -> list[str]:
-    measured = _distinct(
+    measured = distinct(
         name
         for run in runs
         if run.finished
         for name, value in run.summary.items()
-        if name != "format" and isinstance(value, int | float | None)
+        if name != "format" and (value is None or type(value) in (int, float))
     )
     scores = [name for name in measured if name.startswith(("val_", "test_"))]
     scores.sort(key=lambda name: (name.endswith("_loss"), name.partition("_")[2], name.startswith("test_")))
-    scores += ["solved_length"] * ("solved_length" in measured)
-    shown = _distinct([*(wanted or [*scores, "train_seconds"]), *([published.metric] if published else [])])
+    scores += [name for name in ("solved_length", "best_step") if name in measured]
+    wanted = [_ALIASES.get(name, name) if name not in measured else name for name in wanted]
+    wanted = [
+        f"engine.{name}" if name not in measured and f"engine.{name}" in measured else name for name in wanted
+    ]
+    shown = distinct([*(wanted or [*scores, "train_seconds"]), *([published.metric] if published else [])])
     for name in shown:
         if measured and name not in measured:
             raise unknown("metric", name, measured)
@@ -82,23 +117,3 @@ def _describe(criterion: Criterion, tuned: list[str]) -> str:
     return (
         f"{', '.join(tuned)} by the {best} mean {criterion.metric}, among the values with most finished seeds"
     )
-
-
-def _origins(runs: list[Run]) -> list[tuple[str, str]]:
-    finished = [run for run in runs if run.finished]
-    origins = [origin for run in finished for origin in run.folder.origins()]
-    commands = _distinct(shlex.join(map(without_paths, run.command)) for run in runs if run.command)
-    unrecorded = ["not recorded for single runs"] if any(not run.folder.origins() for run in finished) else []
-    facts = [
-        *(("Command", command) for command in commands),
-        ("Runs", f"{len(finished)} of {len(runs)} finished"),
-        ("Seeds", ", ".join(map(str, sorted({run.seed for run in runs})))),
-        ("Steps", ", ".join(f"{steps:,}" for steps in sorted({run.summary["steps"] for run in finished}))),
-        ("Commit", "; ".join(_distinct(origin["commit"] for origin in origins) + unrecorded)),
-        ("Hardware", "; ".join(_distinct(origin["hardware"] for origin in origins) + unrecorded)),
-    ]
-    return [(name, text) for name, text in facts if text]
-
-
-def _distinct(items: Iterable[str]) -> list[str]:
-    return list(dict.fromkeys(items))

@@ -1,5 +1,6 @@
 """The runs that some folders hold, and the keys that tell them apart."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -12,6 +13,11 @@ from sg.sweeps.grammar import parse, plain, spell
 from sg.sweeps.trials import shapes_results
 
 UNSET, _FOLDER = "-", "folder"
+# Settings that no config has.
+CONTENTS, _PARAMETERS, _SCORED_AT = "data_contents", "model_parameters", "scored_at"
+_AT_THE_END = (_PARAMETERS, _SCORED_AT)
+# A sweep leaves these to the machine that gets the trial. They change only the rounding.
+_CHOSEN_BY_THE_MACHINE = ("device", "train.kernels")
 
 
 @dataclass
@@ -20,14 +26,20 @@ class Run:
     seed: int
     settings: dict[str, str]
     command: list[str] | None = None
-    summary: dict[str, Any] = field(init=False)
+    summary: dict[str, Any] = field(init=False)  # with dotted names
+    record: dict[str, Any] = field(init=False)  # empty until the run starts
 
     def __post_init__(self) -> None:
-        self.summary = self.folder.summary() or {}
+        self.summary = flatten(self.folder.summary() or {})
+        self.record = self.folder.record() or {}
 
     @property
     def finished(self) -> bool:
         return self.summary.get("status") == "finished"
+
+    @property
+    def config(self) -> dict[str, Any]:
+        return flatten(self.record.get("config", {}))
 
     def at(self, keys: Sequence[str]) -> tuple[str, ...]:
         return tuple(self.settings.get(key, UNSET) for key in keys)
@@ -56,6 +68,7 @@ def read_sources(paths: Sequence[Path]) -> Sources:
             sources.runs.append(_single_run(TrialFolder(path), name))
     # Sweeps that disagree leave it to the default, or to --select.
     sources.select = criteria.pop() if len(criteria) == 1 else None
+    _complete_settings(sources)
     _add_keys_that_differ(sources)
     return sources
 
@@ -81,33 +94,82 @@ def _add_sweep(sources: Sources, sweep: SweepFolder, manifest: dict[str, Any], n
             each.key: each.values[0] for each in map(parse, entry["overrides"]) if shapes_results(each.key)
         }
         settings = {key: plain(value) for key, value in (fixed | entry["point"]).items()} | {_FOLDER: name}
-        sources.runs.append(Run(sweep.trial(entry["folder"]), entry["seed"], settings, entry["command"]))
+        run = Run(sweep.trial(entry["folder"]), entry["seed"], settings, entry["command"])
+        # The same overrides mean something else once an experiment file or the data has changed.
+        for key, value in _as_trained(run, entry["follow_seed"]).items():
+            is_reference = "${" in settings.get(key, "") and key not in entry["point"]
+            if is_reference or key not in (*settings, *_CHOSEN_BY_THE_MACHINE):
+                settings[key] = value
+        sources.runs.append(run)
         sources.keys += [key for key in entry["point"] if key not in (*sources.keys, "seed")]
     sources.tune += [key for key in manifest["tune"] if key not in sources.tune]
 
 
 def _single_run(folder: TrialFolder, name: str) -> Run:
-    config = flatten((folder.record() or {})["config"])
+    run = Run(folder, (folder.record() or {})["config"]["seed"], {})
+    run.settings = _as_trained(run, []) | {_FOLDER: name}
+    return run
+
+
+def _as_trained(run: Run, follow_seed: list[str]) -> dict[str, str]:
+    """All that the run recorded and that shapes its result, but for what comes with its seed."""
+    config = run.config
     kinds = {
-        key.removesuffix("._target_"): value.rpartition(".")[2].lower()
+        key.removesuffix("._target_"): str(value).rpartition(".")[2].lower()
         for key, value in config.items()
         if key.endswith("._target_")
     }
-    values = {key: plain(spell(value)) for key, value in config.items()}
+    values = {key: plain(spell(value)) for key, value in config.items() if key not in follow_seed}
     settings = {key: value for key, value in (kinds | values).items() if shapes_results(key)}
-    return Run(folder, config["seed"], settings | {_FOLDER: name})
+    seeded = {key.partition(".")[0] for key in follow_seed}
+    if "data_fingerprint" in run.record and "data" not in seeded:
+        settings[CONTENTS] = run.record["data_fingerprint"][:8]
+    if "engine.model_parameters" in run.summary and not seeded & {"data", "model"}:
+        settings[_PARAMETERS] = f"{run.summary['engine.model_parameters']:,}"
+    if run.finished and "best_step" not in run.summary:
+        settings[_SCORED_AT] = "last step"
+    elif run.finished and run.summary["best_step"] != run.summary["steps"]:
+        settings[_SCORED_AT] = "best step"
+    return settings
+
+
+def _complete_settings(sources: Sources) -> None:
+    """What a run has not yet recorded is taken from another of its seeds, so that it counts in their row."""
+    rows = defaultdict(list)
+    for run in sources.runs:
+        given = [*sources.keys, _FOLDER] if run.command else run.settings.keys() - {"seed", _FOLDER}
+        rows[frozenset((key, run.settings.get(key)) for key in given if key not in _AT_THE_END)].append(run)
+    for runs in rows.values():
+        of_the_row: dict[str, str] = {}
+        of_a_command: dict[str, dict[str, str]] = defaultdict(dict)
+        for run in runs:
+            of_the_row |= run.settings
+            of_a_command[str(run.command)] |= run.settings if run.record else {}
+        for run in runs:
+            others = of_the_row | of_a_command[str(run.command)]
+            run.settings |= {key: others[key] for key in others if not _knows(run, key)}
+
+
+def _knows(run: Run, key: str) -> bool:
+    """Whether a missing value means that the run has no such setting."""
+    return key in run.settings or (bool(run.record) and key not in _AT_THE_END)
 
 
 def _add_keys_that_differ(sources: Sources) -> None:
     """Runs with other settings are never averaged. A key that splits no group is left out."""
     runs, keys = sources.runs, sources.keys
 
-    def splits(among: list[Run], key: str) -> bool:
-        return len({run.at([*keys, key]) for run in among}) > len({run.at(keys) for run in among})
+    def splits(among: list[Run], key: str, alike: Sequence[str]) -> bool:
+        return len({run.at([*alike, key]) for run in among}) > len({run.at(alike) for run in among})
 
-    for key in dict.fromkeys(key for run in runs for key in run.settings):
-        if key not in ("seed", _FOLDER) and splits(runs, key):
+    found = dict.fromkeys(key for run in runs for key in run.settings if key not in ("seed", _FOLDER))
+    # Causes before their effects, so that a row is named for its width and not for its parameters.
+    for key in sorted(found, key=lambda key: key in (CONTENTS, *_AT_THE_END)):
+        among = [run for run in runs if _knows(run, key)]
+        # Rows that name the same data are compared as if they had it, even though they are not averaged.
+        data_changed = key == CONTENTS and splits(among, key, [k for k in found if k.split(".")[0] == "data"])
+        if data_changed or splits(among, key, keys):
             keys.append(key)
     repeats_a_seed = len({(run.at(keys), run.seed) for run in runs}) < len(runs)
-    if repeats_a_seed or splits([run for run in runs if run.command], _FOLDER):
+    if repeats_a_seed or splits([run for run in runs if run.command], _FOLDER, keys):
         keys.append(_FOLDER)

@@ -32,8 +32,9 @@ def sweep(arguments: Sequence[str], results: Callable[[Path], str] | None = None
         if options.dry_run:
             show(describe(trials, folder))
             return
+        typed = portable_command(arguments)
         failures.extend(
-            launch(spec, trials, folder, portable_command(arguments), options.jobs, options.submitit)
+            launch(spec, options.config_dir, trials, folder, typed, options.jobs, options.submitit)
         )
         try:
             if results:

@@ -11,6 +11,7 @@ from sg.runs import RunFolder
 from sg.runs.folder import exclusive, read_record
 from sg.runs.migrations import latest_revision, new_names, stored_revision
 from sg.runs.storage import FORMAT, to_json, write_atomically
+from sg.sweeps.grammar import parse
 from sg.sweeps.spec import Spec
 from sg.sweeps.trials import SweepTrial, identity, renamed
 
@@ -50,6 +51,9 @@ class SweepFolder:
             names = shared if names is None else names
             entry["point"] = {renamed(key, names): value for key, value in entry["point"].items()}
             entry["overrides"] = [renamed(override, names) for override in entry["overrides"]]
+            # 0.1.0 did not list them, and only its overrides can tell.
+            typed = [parse(override).key for override in entry["overrides"] if "${seed}" in override]
+            entry["follow_seed"] = [renamed(key, names) for key in entry.get("follow_seed", typed)]
         return manifest | {"tune": [renamed(key, shared) for key in manifest["tune"]]}
 
     @cached_property
@@ -78,21 +82,10 @@ class SweepFolder:
                 raise UsageError(f"{self.path} holds a single run. Choose another out_dir.")
             yield
 
-    def write_manifest(self, spec: Spec, trials: list[SweepTrial], command: list[str]) -> None:
-        """Lists these trials, and the finished ones of earlier commands that belong in the same table."""
-        entries = [
-            {
-                "folder": folder.path.name,
-                "point": trial.point,
-                "seed": trial.config.seed,
-                "overrides": list(trial.overrides.values()),
-                "command": command,
-            }
-            for trial, folder in zip(trials, self.place(trials), strict=True)
-        ]
-        listed = {_slot(entry): entry for entry in entries}
-        earlier = {
-            _slot(entry): entry
+    def earlier_entries(self, spec: Spec, trials: list[SweepTrial]) -> list[dict[str, Any]]:
+        """The finished trials of earlier commands that belong in the same table as these."""
+        return [
+            entry
             for entry in (self.manifest() or {}).get("trials", [])
             if entry["point"].keys() == spec.axes.keys()
             and entry["folder"].endswith(
@@ -100,7 +93,22 @@ class SweepFolder:
             )
             and ("seed" in spec.axes or entry["seed"] == trials[0].config.seed)
             and self.trial(entry["folder"]).is_finished()
-        }
+        ]
+
+    def write_manifest(self, spec: Spec, trials: list[SweepTrial], command: list[str]) -> None:
+        entries = [
+            {
+                "folder": folder.path.name,
+                "point": trial.point,
+                "seed": trial.config.seed,
+                "overrides": list(trial.overrides.values()),
+                "follow_seed": trial.follow_seed,
+                "command": command,
+            }
+            for trial, folder in zip(trials, self.place(trials), strict=True)
+        ]
+        listed = {_slot(entry): entry for entry in entries}
+        earlier = {_slot(entry): entry for entry in self.earlier_entries(spec, trials)}
         if earlier.keys() - listed.keys():
             entries = list((earlier | listed).values())
         tune = list(dict.fromkeys([*spec.tune, *spec.space]))

@@ -101,6 +101,7 @@ def spell(value: object) -> str:
     return "null" if value is None else str(value).lower()
 
 
+@cache
 def plain(spelling: str) -> str:
     """A value as a table shows it: text loses its quotes."""
     if not spelling.startswith("'"):

@@ -4,6 +4,8 @@ import json
 import logging
 import os
 import shlex
+from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -17,7 +19,7 @@ from sg.sweeps.origin import commit
 from sg.sweeps.pool import TrialWorker, run_tasks
 from sg.sweeps.spec import Spec
 from sg.sweeps.task import TrialTask
-from sg.sweeps.trials import SweepTrial
+from sg.sweeps.trials import Planner, SweepTrial
 
 log = logging.getLogger(__name__)
 SLURM_JOBS = 64
@@ -34,6 +36,7 @@ def describe(trials: list[SweepTrial], folder: SweepFolder) -> str:
 
 def launch(
     spec: Spec,
+    config_dir: str | None,
     trials: list[SweepTrial],
     folder: SweepFolder,
     command: list[str],
@@ -47,7 +50,7 @@ def launch(
             place.path: (trial.config, place)
             for trial, place in zip(trials, folder.place(trials), strict=True)
         }
-        _require_same_settings(list(placed.values()))
+        _require_same_settings([*placed.values(), *_earlier(spec, config_dir, trials, folder)], trials)
         todo = [(config, place) for config, place in placed.values() if not place.is_finished()]
         workers, threads = _workers([config for config, _ in todo], jobs, cluster, spec, folder.path)
         folder.write_manifest(spec, trials, command)
@@ -92,8 +95,20 @@ def _within(sweep: SweepFolder, place: TrialFolder, config: Config) -> Config:
     return replace(config, out_dir=str(place.path), logger=logger)
 
 
-def _require_same_settings(placed: list[tuple[Config, TrialFolder]]) -> None:
-    """A trial is skipped or resumed only if its config files and its data are what they were."""
+def _earlier(
+    spec: Spec, config_dir: str | None, trials: list[SweepTrial], folder: SweepFolder
+) -> Iterator[tuple[Config, TrialFolder]]:
+    """The other trials that will share the table, with the config that today's files give them."""
+    planner, planned = Planner(spec, config_dir, folder.revision), {trial.identity for trial in trials}
+    for entry in folder.earlier_entries(spec, trials):
+        if entry["folder"].rpartition("-")[2] not in planned:
+            with suppress(UsageError):  # its option's file is gone, so there is nothing to compare with
+                yield planner.trial(entry["point"]).config, folder.trial(entry["folder"])
+
+
+def _require_same_settings(placed: list[tuple[Config, TrialFolder]], trials: list[SweepTrial]) -> None:
+    """A trial is skipped, resumed or joined by others only if its config and its data are what they were."""
+    in_use = {json.dumps(trial.config.data, sort_keys=True) for trial in trials}
     fingerprints: dict[str, str] = {}
     for config, place in placed:
         if not (record := place.record()):
@@ -105,12 +120,14 @@ def _require_same_settings(placed: list[tuple[Config, TrialFolder]]) -> None:
             continue
         if recorded["train"]["steps"] != config.train.steps:
             raise UsageError(
-                f"{place.path} finished after {recorded['train']['steps']:,} steps, and its config now has "
-                f"{config.train.steps:,}. Give train.steps as an override, or choose another out_dir."
+                f"{place.path} ran with train.steps={recorded['train']['steps']}, and its config now has "
+                f"{config.train.steps}. Give train.steps as an override, or choose another out_dir."
             )
         from sg.runs.assembly import build_data  # imports torch
 
         data = json.dumps(config.data, sort_keys=True)
+        if data not in in_use:
+            continue
         if data not in fingerprints:
             fingerprints[data] = build_data(config).fingerprint
         require_same_data(fingerprints[data], record, place.path)

@@ -6,12 +6,16 @@ import subprocess
 from collections.abc import Sequence
 from pathlib import Path
 
-_FOLDERS_OF_A_PATH = re.compile(r"""(^|[=,:\['"])(?:~|(?:\.\./)*\.\.)?/(?:[^,\]'"=]*/(?=[^,\]'"=]))?""")
+_OUTSIDE_PATH = re.compile(r"""(^|[=,:\['"])(?:~|(?:\.\./)*\.\.)?/([^,\]'"=]*)""")
 
 
-def without_paths(text: str) -> str:
-    """Keeps only the last part of a path that leaves the working folder."""
-    return _FOLDERS_OF_A_PATH.sub(r"\1.../", text)
+def without_paths(text: str, parts: int = 1) -> str:
+    """Keeps only the last parts of a path that leaves the working folder."""
+
+    def shortened(match: re.Match[str]) -> str:
+        return f"{match[1]}.../{''.join(re.findall('[^/]+/?', match[2])[-parts:])}"
+
+    return _OUTSIDE_PATH.sub(shortened, text)
 
 
 def portable_command(arguments: Sequence[str]) -> list[str]:

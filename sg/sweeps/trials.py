@@ -6,13 +6,13 @@ import re
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
-from functools import cache
 from itertools import product
 from random import Random
 
 from sg.errors import UsageError, unknown
 from sg.runs import Config
 from sg.runs.config.loader import compose_command, new_command
+from sg.runs.config.schema import flatten
 from sg.runs.migrations import latest_revision, new_names
 from sg.runs.resume import FREE_TO_CHANGE
 from sg.sweeps.grammar import MAX_TRIALS, plain
@@ -28,6 +28,7 @@ class SweepTrial:
     overrides: dict[str, str]  # key -> the whole override
     identity: str
     config: Config
+    follow_seed: list[str]  # the keys that use ${seed}, and so differ among the seeds of one row
 
     @property
     def name(self) -> str:
@@ -45,34 +46,42 @@ def digest(overrides: Iterable[str]) -> str:
 
 def plan(spec: Spec, config_dir: str | None, revision: int | None = None) -> list[SweepTrial]:
     """With the defaults of a stored sweep's `revision`. Raises `UsageError` if any one config is wrong."""
-    revision = latest_revision() if revision is None else revision
+    return list(map(Planner(spec, config_dir, revision).trial, points(spec)))
 
-    def compose(overrides: list[str]) -> Config:
-        return compose_command(replace(new_command(overrides, config_dir), revision=revision))
 
-    @cache
-    def for_any_seed(overrides: tuple[str, ...]) -> Config | None:
-        """Composing takes as long as a short trial, so seeds share it unless `${seed}` is used."""
-        with suppress(UsageError):
-            config = compose([*overrides, f"seed={_MARKED_SEED}"])
-            if repr(config).count(str(_MARKED_SEED)) == 1:
-                return config
-        return None
+class Planner:
+    def __init__(self, spec: Spec, config_dir: str | None, revision: int | None) -> None:
+        self._spec, self._config_dir = spec, config_dir
+        self._revision = latest_revision() if revision is None else revision
+        self._marked: dict[tuple[str, ...], Config | None] = {}
 
-    trials = []
-    for point in points(spec):
-        overrides, seed = overrides_at(spec, point), point.get("seed", "")
-        others = tuple(override for key, override in overrides.items() if key != "seed")
+    def trial(self, point: Point) -> SweepTrial:
+        overrides, seed = overrides_at(self._spec, point), point.get("seed", "")
+        marked = self._with_marked_seed(tuple(each for key, each in overrides.items() if key != "seed"))
+        values = flatten(asdict(marked)) if marked else {}
+        follow_seed = [key for key in values if key != "seed" and str(_MARKED_SEED) in str(values[key])]
         try:
-            if seed.isdecimal() and (shared := for_any_seed(others)):
-                config = replace(shared, seed=int(seed))
+            # Composing takes as long as a short trial, so seeds share it unless `${seed}` is used.
+            if marked and seed.isdecimal() and not follow_seed:
+                config = replace(marked, seed=int(seed))
             else:
-                config = compose(list(overrides.values()))
+                config = self._compose(list(overrides.values()))
         except UsageError as error:
             raise UsageError(f"{error}\nNo trial was started. In: {' '.join(overrides.values())}") from error
-        names = new_names(asdict(config), revision)
-        trials.append(SweepTrial(point, overrides, identity(spec, point, config.seed, names), config))
-    return trials
+        names = new_names(asdict(config), self._revision)
+        return SweepTrial(
+            point, overrides, identity(self._spec, point, config.seed, names), config, follow_seed
+        )
+
+    def _compose(self, overrides: list[str]) -> Config:
+        return compose_command(replace(new_command(overrides, self._config_dir), revision=self._revision))
+
+    def _with_marked_seed(self, overrides: tuple[str, ...]) -> Config | None:
+        if overrides not in self._marked:
+            self._marked[overrides] = None
+            with suppress(UsageError):
+                self._marked[overrides] = self._compose([*overrides, f"seed={_MARKED_SEED}"])
+        return self._marked[overrides]
 
 
 def points(spec: Spec) -> list[Point]:

@@ -5,9 +5,11 @@ import sys
 import time
 from pathlib import Path
 
+import numpy as np
 import psutil
 import pytest
 
+from sg.reports.report import build_report
 from sg.runs import compose, run
 from sg.sweep import results_table
 from sg.sweeps.command import sweep
@@ -24,6 +26,7 @@ TINY = [
     "train.kernels=default",
 ]
 SHORT = [*TINY, "train.steps=3", "out_dir=out", "--jobs=1"]
+NPZ = ["data=npz", "data.val_size=8", "train.batch_size=8"]
 LOSSES = """
 import os, pathlib, time
 from torch.nn.functional import cross_entropy
@@ -138,6 +141,42 @@ def test_a_finished_trial_is_not_reused_after_its_experiment_changed(in_process,
         file.write_text(f"optim: {{lr: {rate}}}")
         assert sweep([*SHORT, "+experiment=mine", "-cd", "conf"]) == status
     assert "optim.lr: the run has 0.1, this config 0.2" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("swept", ["seed", "model.dropout"])
+def test_no_trial_joins_those_of_an_edited_experiment(in_process, capsys, swept):
+    file = Path("conf/experiment/mine.yaml")
+    file.parent.mkdir(parents=True)
+    for rate, values, status in ((0.1, (0, 1), 0), (0.2, (2, 3), 2), (0.1, (2, 3), 0)):
+        file.write_text(f"optim: {{lr: {rate}}}")
+        values = ",".join(str(value if swept == "seed" else value / 10) for value in values)
+        assert sweep([*SHORT, "+experiment=mine", "-cd", "conf", f"{swept}={values}"]) == status
+    assert "optim.lr: the run has 0.1, this config 0.2" in capsys.readouterr().err
+    assert [task.config.optim["lr"] for task in in_process] == [0.1] * 4
+
+
+def write_data(name, seed):
+    generator = np.random.default_rng(seed)
+    np.savez(name, x=generator.normal(size=(40, 3)), y=generator.integers(2, size=40))
+
+
+def test_no_trial_joins_those_of_other_data(in_process, capsys):
+    for version, status in ((0, 0), (1, 2)):
+        write_data("mine.npz", version)
+        assert sweep([*SHORT, *NPZ, "data.path=mine.npz", f"seed={2 * version},{2 * version + 1}"]) == status
+    assert "other data" in capsys.readouterr().err and len(trials()) == 2
+
+
+def test_data_that_follows_the_seed_is_averaged(in_process):
+    Path("conf/experiment").mkdir(parents=True)
+    Path("conf/experiment/folds.yaml").write_text(
+        "defaults: [override /data: npz]\ndata:\n  path: fold${seed}.npz"
+    )
+    for seed in range(3):
+        write_data(f"fold{seed}.npz", seed)
+    for seeds in ("0,1", "1,2"):
+        assert sweep([*SHORT, *NPZ[1:], "+experiment=folds", "-cd", "conf", f"seed={seeds}"]) == 0
+    assert [len(group.finished) for group in build_report([Path("out")]).groups] == [3]
 
 
 def test_a_folder_in_use_or_of_another_format_is_refused(capsys):
