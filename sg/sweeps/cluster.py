@@ -13,6 +13,7 @@ from sg.sweeps.task import INTERRUPTED, Failure, TrialTask, run_trial
 
 _ONE_DAY = 24 * 60  # submitit's own limit is five minutes
 _SECONDS_BETWEEN_LOOKS = 0.5
+SECONDS_TO_SAVE = 60  # Slurm calls a job ended from its SIGTERM on, and by default kills it 30 s later
 _ENDED_BY_SLURM = ("PREEMPTED", "TIMEOUT", "NODE_FAIL", "BOOT_FAIL")
 _GPUS = "CUDA_VISIBLE_DEVICES"
 
@@ -47,6 +48,9 @@ class SubmititWorker:
         # submitit waits for ever for a pre-empted job that Slurm does not put back in the queue.
         while job and not (self._cancelled or job.done() or job.state in _ENDED_BY_SLURM):
             time.sleep(_SECONDS_BETWEEN_LOOKS)
+        deadline = time.monotonic() + SECONDS_TO_SAVE
+        while job and not self._cancelled and _is_cut_off(job) and time.monotonic() < deadline:
+            time.sleep(_SECONDS_BETWEEN_LOOKS)  # it may still be saving, and hold the folder's lock
         if job is None or self._cancelled:
             return Failure(INTERRUPTED)
         try:
@@ -80,8 +84,12 @@ def run_job(task: TrialTask, environment: dict[str, str | None]) -> Failure | No
     return run_trial(task)
 
 
+def _is_cut_off(job: Any) -> bool:
+    return job.state in _ENDED_BY_SLURM and not job.paths.result_pickle.exists()
+
+
 def _outcome(job: Any) -> Failure | None:
-    if job.state in _ENDED_BY_SLURM and not job.paths.result_pickle.exists():
+    if _is_cut_off(job):
         return Failure(f"job {job.job_id} ended as {job.state}", resumable=True)
     try:
         failure = job.result()

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from sg.runs import compose, run
-from sg.sweeps import pool
+from sg.sweeps import cluster, pool
 from sg.sweeps.command import sweep
 from sg.sweeps.folder import SweepFolder
 
@@ -69,6 +69,7 @@ def _cluster(tmp_path, monkeypatch):
     monkeypatch.setenv("PYTHON", sys.executable)
     monkeypatch.setattr(submitit.SlurmJob, "watcher", type(submitit.SlurmJob.watcher)(delay_s=0))
     monkeypatch.setattr(pool, "RETRY_SECONDS", (0, 0))
+    monkeypatch.setattr(cluster, "SECONDS_TO_SAVE", 0)
 
 
 def script(*actions):
@@ -99,15 +100,16 @@ def test_refusals_end_a_sweep_that_has_no_job_left(actions, capsys):
     assert len(lines("submitted")) == len(actions)
 
 
-def test_a_trial_saves_at_the_time_limit_and_when_pre_empted_and_goes_on():
+def test_a_trial_saves_at_the_time_limit_and_when_pre_empted_and_goes_on(monkeypatch):
+    monkeypatch.setattr(cluster, "SECONDS_TO_SAVE", 120)
     settings = ["train.steps=12", "train.log_every=1", "loss=slurm_losses.signalled"]
-    script("skip NODE_FAIL", "run", "run", "run")
-    Path("signal2").write_text("SIGUSR2")
-    Path("signal3").write_text("SIGTERM")
+    script("run", "run PREEMPTED", "run")
+    Path("signal1").write_text("SIGUSR2")
+    Path("signal2").write_text("SIGTERM")
     assert sweep([*SLURM, *settings]) == 0
     alone = run(compose([*TINY, *settings, "device=cpu", "out_dir=alone"]), progress=False, plot=False)
     assert summaries()[0]["weights_sha256"] == alone["weights_sha256"]
-    assert lines("cancelled") == ["1", "2", "3"]
+    assert lines("cancelled") == ["1", "2"]
     # An origin is added only by a start that finds saved steps.
     [entry] = SweepFolder("out").manifest()["trials"]
     assert len(SweepFolder("out").trial(entry["folder"]).origins()) == 3
@@ -121,7 +123,7 @@ def test_a_job_that_someone_cancelled_is_not_submitted_again(monkeypatch, capsys
 
 
 def test_a_trial_that_never_gets_further_fails(capsys):
-    script(*["skip TIMEOUT"] * 9)
+    script(*["skip TIMEOUT", "skip NODE_FAIL", "skip PREEMPTED"] * 3)
     assert sweep(SLURM) == 1
     assert "Raise timeout_min" in capsys.readouterr().err and len(lines("submitted")) == pool.MAX_STALLS
 
