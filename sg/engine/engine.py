@@ -34,6 +34,7 @@ from sg.partition.placement import After, Every
 from sg.partition.probe import device_of, in_mode
 from sg.stages.learner import OptimizerFactory
 from sg.stages.part import Settings, gathered
+from sg.stages.rates import NO_RATE
 from sg.stages.schedule import Plan, PlanContext, Schedule
 from sg.trees import call_with, map_tensors
 
@@ -110,6 +111,8 @@ class Engine:
                 f"{type(self.method).__name__} with these settings needs every stage on every batch."
             )
         self.workers = self.method.workers(self.stages, (inputs, labels))
+        if lr_schedule and not all(part.learner.has_rate for stage in self.stages for part in stage.parts):
+            raise UsageError(NO_RATE)
         self.timeline = Timeline([stage.name for stage in self.stages]) if trace else None
         self._mailbox: Messages = {}
         self._failed = False

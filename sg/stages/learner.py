@@ -1,20 +1,25 @@
 """A set of parameters with an optimiser of its own."""
 
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
+from operator import attrgetter
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from sg import torch_internals
 from sg.errors import UsageError
-from sg.stages.adam import Update, direct_update
+from sg.stages.adam import DirectUpdate, direct_update
+from sg.stages.rates import Rates
 from sg.stages.recorder import RECORDER
 
 OptimizerFactory = Callable[[list[nn.Parameter]], Optimizer]
+
+_gradient_hooks = attrgetter("_backward_hooks")
+_accumulate_hooks = attrgetter("_post_accumulate_grad_hooks")
 
 
 class Learner:
@@ -25,34 +30,39 @@ class Learner:
         self.optimizer = (
             _fastest(factory, module, self.parameters)(self.parameters) if self.parameters else None
         )
-        self._groups = self.optimizer.param_groups if self.optimizer else []
         if {each for group in self._groups for each in group["params"]} - set(self.parameters):
             raise UsageError(
                 "`optimizer` is called for each stage and predictor, and must hold only the parameters that "
                 "it is given, as in `lambda parameters: torch.optim.Adam(parameters)`."
             )
-        self._base_rates = [float(group["lr"]) * rate_factor for group in self._groups]
-        self._factor: float | None = None
-        self._direct: Update | None = None
+        self._direct: DirectUpdate | None = None
         self.capturable = self.optimizer is None or _make_capturable(self.optimizer)
         """Whether a CUDA graph can hold the update and still follow the rate."""
+        self._rates = Rates(self._groups, rate_factor)
+
+    @property
+    def _groups(self) -> list[dict[str, Any]]:
+        return self.optimizer.param_groups if self.optimizer else []
+
+    @property
+    def has_rate(self) -> bool:
+        return all(group.get("lr") is not None for group in self._groups)
+
+    @property
+    def has_parameter_hooks(self) -> bool:
+        return any(map(_gradient_hooks, self.parameters)) or any(map(_accumulate_hooks, self.parameters))
 
     def follow_parameters(self) -> None:
         """Move the rates and moments to where the parameters now are."""
+        self._rates.follow(self._groups)
         for group in self._groups:
-            if isinstance(group["lr"], Tensor):
+            if isinstance(group.get("lr"), Tensor):
                 group["lr"] = group["lr"].to(group["params"][0].device)
+        self._rates.rebind(self._groups)
         self.load_state_dict(self.state_dict())
 
     def set_rate(self, factor: float) -> None:
-        if factor == self._factor:
-            return
-        self._factor = factor
-        for group, base in zip(self._groups, self._base_rates, strict=True):
-            if isinstance(group["lr"], Tensor):
-                group["lr"].fill_(base * factor)
-            else:
-                group["lr"] = base * factor
+        self._rates.set_factor(self._groups, factor)
 
     def apply(self, gradients: Sequence[Tensor | None]) -> None:
         recorder = RECORDER.get()
@@ -66,12 +76,16 @@ class Learner:
         if self.optimizer is None:
             return
         gradients = [_laid_out_like(*pair) for pair in zip(self.parameters, gradients, strict=True)]
-        if self._direct is not None and not torch_internals.has_step_hooks(self.optimizer):
+        hooked = any(map(_accumulate_hooks, self.parameters))
+        if self._direct is not None and not hooked and self._direct.is_current():
             self._direct(gradients)
             return
         for parameter, gradient in zip(self.parameters, gradients, strict=True):
             parameter.grad = gradient
-        self.optimizer.step()
+        if hooked:
+            _run_accumulate_hooks(self.parameters)
+        with _unfused_for_new_momentum(self.optimizer):
+            self.optimizer.step()
         for parameter in self.parameters:
             parameter.grad = None
         self._direct = direct_update(self.optimizer, self.parameters)
@@ -85,9 +99,38 @@ class Learner:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         if self.optimizer is not None:
+            self._rates.follow(self._groups)
             self.optimizer.load_state_dict({**self.optimizer.state_dict(), **state})
-            self._factor = None
-            self._groups, self._direct = self.optimizer.param_groups, None
+            self._rates.rebind(self._groups)
+            self._direct = None
+
+
+def _run_accumulate_hooks(parameters: Sequence[nn.Parameter]) -> None:
+    """Autograd calls these only when it fills `.grad` itself, from the last layer to the first."""
+    for parameter in reversed(parameters):
+        if parameter.grad is not None and (hooks := _accumulate_hooks(parameter)):
+            with torch.no_grad():
+                # Autograd may have given one tensor to several parameters, and a hook works in place.
+                parameter.grad = parameter.grad.clone()
+                for hook in list(hooks.values()):
+                    hook(parameter)
+
+
+@contextmanager
+def _unfused_for_new_momentum(optimizer: Optimizer) -> Iterator[None]:
+    """Fused SGD fails on a step that is the first for only some of a group's parameters."""
+    groups = []
+    for group in optimizer.param_groups if isinstance(optimizer, torch.optim.SGD) else ():
+        if group["fused"] and group["momentum"]:
+            states = (optimizer.state.get(each, {}) for each in group["params"] if each.grad is not None)
+            if len({state.get("momentum_buffer") is None for state in states}) > 1:
+                groups.append(group)
+                group["fused"] = False
+    try:
+        yield
+    finally:
+        for group in groups:
+            group["fused"] = True
 
 
 def _laid_out_like(parameter: Tensor, gradient: Tensor | None) -> Tensor | None:

@@ -39,3 +39,18 @@ def test_a_hook_with_side_effects_is_always_called():
     assert len(seen) == len(DATA)
     (reason,) = executor.describe()["eager"].values()
     assert "injector's hook" in reason
+
+
+def test_a_parameters_hook_and_a_new_rate_are_followed_after_the_capture():
+    def halve(parameter):
+        parameter.grad.mul_(0.5).add_(0.1)
+
+    def trained(executor):
+        engine = build(executor, plain, DATA)
+        engine.run(DATA[:12])
+        engine.stages[0].part.learner.parameters[0].register_post_accumulate_grad_hook(halve)
+        engine.stages[1].part.learner.optimizer.param_groups[0]["lr"] = 0.25
+        engine.run(DATA[12:])
+        return engine
+
+    assert_same_state(trained(SimulatedStreams()), trained("serial"))

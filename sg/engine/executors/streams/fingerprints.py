@@ -67,4 +67,5 @@ def _holders(worker: Worker) -> Iterator[tuple[str, Mapping[str, Any]]]:
             yield f"{part.name}/{path} ({type(module).__name__})", vars(module)
         if optimizer := part.learner.optimizer:
             state = list(optimizer.state.values())
+            yield f"{part.name}/parameters", {"hooks": part.learner.has_parameter_hooks}
             yield f"{part.name}/optimiser", {"state": state, "param_groups": optimizer.param_groups}

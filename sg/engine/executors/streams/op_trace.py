@@ -77,6 +77,8 @@ def _stage_eager_reason(stage: Stage) -> str | None:
     for part in stage.parts:
         if not part.learner.capturable:
             return f"its optimiser ({type(part.learner.optimizer).__name__}) is not capturable"
+        if part.learner.has_parameter_hooks:
+            return "a parameter has hooks, which a graph would not call"
         if part.uses_rng.get("backward"):
             return "its backward pass recomputes or draws random numbers"
         for each in part.module.modules():
