@@ -274,6 +274,32 @@ RUNNING_PASS = Feature("tell backward passes apart", lambda: len(set(_in_two_pas
 EARLY_RELEASE = Feature("free activations early", lambda: _in_two_passes(_keeps_graph) == [True, False])
 
 
+# torch.func and torch.compile
+
+outside_transforms = _find("torch._functorch.pyfunctorch:temporarily_clear_interpreter_stack")
+"""A context in which autograd works as it does outside `torch.func`."""
+_dynamo_config = _find("torch._dynamo:config")
+
+
+def _try_leaving_transforms() -> bool:
+    def double(value: Tensor) -> Tensor:
+        with outside_transforms():
+            _ones().requires_grad_()
+        return 2 * value
+
+    return torch.func.grad(double)(_ones()).item() == 2
+
+
+LEAVING_TRANSFORMS = Feature("inject inside torch.func", _try_leaving_transforms)
+
+
+def recompile_for_new_hooks() -> None:
+    """By default, code that was compiled for a module without hooks also runs for one that has some."""
+    if getattr(_dynamo_config, "skip_nnmodule_hook_guards", False):
+        _dynamo_config.skip_nnmodule_hook_guards = False
+        torch.compiler.reset()
+
+
 def fallbacks() -> list[str]:
     """Why each of the engine's fast paths that this PyTorch lacks is not taken."""
     return [feature.obstacle for feature in (DIRECT_ADAM, ONEDNN, CPU_GRAPHS) if feature.obstacle]

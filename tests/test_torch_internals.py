@@ -30,6 +30,8 @@ REFUSED = {
     "torch._C:_current_graph_task_id": {"adamw", "decouple"},
 }
 UNREPORTED = {
+    "torch._dynamo:config",
+    "torch._functorch.pyfunctorch:temporarily_clear_interpreter_stack",
     "torch.utils._python_dispatch:TorchDispatchMode",
     "torch._C:_autograd._get_current_graph_task_keep_graph",
 }
@@ -119,7 +121,7 @@ def test_a_lost_name_changes_no_number_or_is_refused_at_set_up(name, lose, monke
 
 def test_this_pytorch_has_every_feature():
     features = [each for each in vars(torch_internals).values() if isinstance(each, torch_internals.Feature)]
-    assert [each.obstacle for each in features] == [None] * 8
+    assert [each.obstacle for each in features] == [None] * 9
 
 
 def test_describe_says_why_the_steps_are_eager(monkeypatch):

@@ -9,6 +9,7 @@ from sg import torch_internals
 from sg.errors import UsageError
 from sg.injection.cut import Cut
 from sg.injection.decoupled import Decoupled
+from sg.injection.skipped import stand_ins
 from sg.kernels import resolve_kernels
 from sg.partition.cutting import find_cuts, restored_on_failure
 from sg.partition.placement import After
@@ -62,4 +63,5 @@ def decouple(
             made.to(like.device, torch.promote_types(like.dtype, torch.float32))
             onednn = resolve_kernels(kernels, like.device, "fp32") == "onednn"
             cuts.append(Cut(name, slots.positions, made, onednn))
-    return Decoupled(model, cuts, backprop_mix, frozen)
+        places = stand_ins(model, list(trial.nodes), example)
+    return Decoupled(model, cuts, backprop_mix, frozen, places)

@@ -3,15 +3,19 @@
 from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field
+from operator import is_
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.func import functional_call
 
 from sg import torch_internals
 from sg.errors import UsageError
 from sg.injection.injector import GradientInjector, Gradients, Source
 from sg.injection.loss_scale import Reading
+from sg.injection.skipped import Place
+from sg.injection.transforms import depth, unwrapped
 from sg.kernels import OneDNNProducts, has_large_products
 from sg.predictors.cut_predictor import CutPredictor
 from sg.predictors.rule import SyntheticGradient
@@ -19,7 +23,7 @@ from sg.trees import tensors_in
 
 
 @dataclass
-class Terms:
+class PassSettings:
     """What the cuts of one forward pass share. The backward pass fills in `scale` before they fire."""
 
     labels: Any
@@ -31,10 +35,12 @@ class Terms:
 class Pass:
     """One forward pass through the whole model, while it lasts."""
 
-    terms: Terms
+    settings: PassSettings
     inputs: list[Tensor]
     nodes: dict[Any, str] = field(default_factory=dict)
     activations: dict[str, list[Tensor]] = field(default_factory=dict)
+    stand_ins: dict[Place, tuple[Tensor, int]] = field(default_factory=dict)
+    """The tensors that a skipped cut may need, each with its version."""
 
 
 class Cut(nn.Module):
@@ -51,8 +57,8 @@ class Cut(nn.Module):
         if self.name in current.activations:
             raise UsageError(f"The module before cut '{self.name}' ran twice in one forward pass.")
         tensors = tensors_in(value)
-        carrying = {position for position, tensor in enumerate(tensors) if tensor.requires_grad}
-        if not carrying <= set(self.positions) or len(tensors) <= self.positions[-1]:
+        differentiable = {position for position, tensor in enumerate(tensors) if tensor.requires_grad}
+        if not differentiable <= set(self.positions) or len(tensors) <= self.positions[-1]:
             raise UsageError(
                 f"Other tensors cross cut '{self.name}' than did for the example. Give decouple() an example "
                 "with the arguments that training uses."
@@ -63,11 +69,25 @@ class Cut(nn.Module):
             return value
         # What a checkpoint recomputes lacks the labels, and needs them only if it is differentiated.
         if torch_internals.running_node() is None:
-            self.predictor.aligned(activations, current.terms.labels)
+            self.predictor.aligned(activations, current.settings.labels)
         self.injector.training = True
-        injected = self.injector(value, _PredictorHook(self, activations, current.terms))
+        injected = self.injector(value, _PredictorHook(self, activations, current.settings))
         current.nodes[tensors_in(injected)[self.positions[0]].grad_fn] = self.name
         return injected
+
+    def attach_to(self, activation: Tensor, settings: PassSettings) -> None:
+        """Inject at a tensor whose graph is already built. The predictor gets no gradient from it."""
+        self.predictor.aligned([activation], settings.labels)
+        source, index = _PredictorHook(self, [activation], settings, learns=False), activation.output_nr
+        like = [activation.detach()]
+
+        def inject(grad_outputs: Gradients) -> Gradients:
+            (gradient,) = self.injector.run_hooks(like, (grad_outputs[index],), source, [0])
+            gradient = None if gradient is None else gradient.to(like[0].dtype)
+            return (*grad_outputs[:index], gradient, *grad_outputs[index + 1 :])
+
+        assert activation.grad_fn is not None
+        activation.grad_fn.register_prehook(inject)
 
 
 class _PredictorHook(Source):
@@ -77,11 +97,16 @@ class _PredictorHook(Source):
     others, which `zero_grad`, accumulation, `autograd.grad` and DistributedDataParallel all rely on.
     """
 
-    def __init__(self, cut: Cut, activations: Sequence[Tensor], terms: Terms) -> None:
+    def __init__(
+        self, cut: Cut, activations: Sequence[Tensor], settings: PassSettings, learns: bool = True
+    ) -> None:
         self.cut = cut
-        self.terms = terms
+        self.settings = settings
         self.positions = cut.positions
-        self.parameters = [each for each in cut.predictor.parameters() if each.requires_grad]
+        # Kept, since `functional_call` puts the module's own back before the backward pass.
+        self.weights: dict[str, Tensor] = dict(cut.predictor.named_parameters())
+        self.parameters = [each for each in self.weights.values() if learns and each.requires_grad]
+        self.transformed = any(map(depth, activations))
         self.activations = [activation.detach() for activation in activations]
         self.versions = [activation._version for activation in self.activations]
         self.device = activations[0].device.type
@@ -92,18 +117,29 @@ class _PredictorHook(Source):
         if all(gradient is None for gradient in grad_output):
             return None
         activations, scale = self._take_activations(), self._take_scale()
-        predictor = self.cut.predictor
+        predictor, inputs, parameters = (
+            self.cut.predictor,
+            (activations, self.settings.labels),
+            self.parameters,
+        )
+        weights = self.weights
+        if self.transformed:
+            inputs, weights = unwrapped((inputs, weights))
+            copies = dict(zip(self.weights.values(), weights.values(), strict=True))
+            parameters = [copies[each].requires_grad_() for each in parameters]
         onednn = self.cut.onednn and not self.bf16 and has_large_products(predictor, activations)
         with (
             torch.set_grad_enabled(bool(self.parameters)),
             torch.autocast(self.device, torch.bfloat16, enabled=self.bf16, cache_enabled=False),
             OneDNNProducts() if onednn else nullcontext(),
         ):
-            synthetic = SyntheticGradient.for_loss(predictor(activations, self.terms.labels), scale)
+            swapped = not all(map(is_, weights.values(), predictor.parameters()))
+            prediction = functional_call(predictor, weights, inputs) if swapped else predictor(*inputs)
+        synthetic = SyntheticGradient.for_loss(prediction, scale)
         self.cut.last_error, self.parameter_gradients = synthetic.predictor_backward(
-            grad_output, abs(scale), self.parameters
+            grad_output, abs(scale), parameters
         )
-        return synthetic.mix(injector, grad_output, self.terms.backprop_mix)
+        return synthetic.mix(injector, grad_output, self.settings.backprop_mix)
 
     def _take_activations(self) -> list[Tensor]:
         """Lets go of them like autograd's own saved tensors, so that a loss kept for logging holds none."""
@@ -118,13 +154,13 @@ class _PredictorHook(Source):
         return activations
 
     def _take_scale(self) -> float:
-        scale = self.terms.scale.take()
+        scale = self.settings.scale.take()
         if scale is None:
             raise UsageError(
                 f"A gradient reached cut '{self.cut.name}' but not the model's output as it was returned, "
                 "so the loss's scale is unknown. Pass conditioned_on(y, loss_scale=...): 1 for a mean."
             )
-        if self.terms.scale.labels_are_early and any(site.labelled for site in self.cut.predictor.sites):
+        if self.settings.scale.labels_are_early and any(site.labelled for site in self.cut.predictor.sites):
             raise UsageError(
                 "The loss predicts each next token, but conditioned_on was given the current ones. "
                 "Use conditioned_on(labels[:, 1:])."

@@ -2,6 +2,7 @@
 
 import copy
 import math
+import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -13,10 +14,11 @@ from torch import Tensor, nn
 
 from sg import torch_internals
 from sg.errors import LeakError, UsageError
-from sg.injection.cut import Cut, Pass, Terms
+from sg.injection.cut import Cut, Pass, PassSettings
 from sg.injection.guard import guarded
 from sg.injection.injector import GradientInjector
 from sg.injection.loss_scale import LossScale
+from sg.injection.skipped import Place, floating, watch
 from sg.losses import Loss, default_loss
 from sg.partition.crossings import ancestors, crossings
 from sg.partition.cutting import DECOUPLED_MARK, describe
@@ -41,13 +43,19 @@ class Decoupled(nn.Module):
     """A model with synthetic gradients at its cuts, made by `decouple`. It holds the predictors too."""
 
     def __init__(
-        self, model: nn.Module, cuts: Sequence[Cut], backprop_mix: float, frozen: Sequence[nn.Parameter]
+        self,
+        model: nn.Module,
+        cuts: Sequence[Cut],
+        backprop_mix: float,
+        frozen: Sequence[nn.Parameter],
+        stand_ins: Mapping[str, Sequence[Place]],
     ) -> None:
         super().__init__()
         self.model = model
         self.predictors = _Cuts(cuts)
         self.backprop_mix = checked_mix(backprop_mix)
         self._frozen = list(frozen)
+        self._stand_ins = stand_ins
         self._loss_scale = LossScale()
         self._model_mode = model.training
         setattr(model, DECOUPLED_MARK, True)
@@ -55,7 +63,15 @@ class Decoupled(nn.Module):
             model.get_submodule(cut.name).register_forward_hook(partial(self._at_cut, cut)) for cut in cuts
         ]
         self._handles.append(model.register_forward_pre_hook(self._begin, with_kwargs=True))
+        places = dict.fromkeys(place for each in stand_ins.values() for place in each)
+        self._handles += [watch(model, place, self._note) for place in places]
         self._handles.append(model.register_forward_hook(self._end, always_call=True))
+        torch_internals.recompile_for_new_hooks()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        # A network that 0.1.0 pickled has no stand-ins.
+        super().__setstate__({"_stand_ins": {}, **state})
+        torch_internals.recompile_for_new_hooks()
 
     @property
     def injectors(self) -> dict[str, GradientInjector]:
@@ -97,11 +113,13 @@ class Decoupled(nn.Module):
             finally:
                 self.training, self._model_mode = modes
             activations = passes[0].activations
+            if not activations:
+                return {}
             scale = copy.copy(self._loss_scale).watch(_computed(output), labels, loss_scale)
             every = [tensor for tensors in activations.values() for tensor in tensors]
             true = iter(torch.autograd.grad(loss(output, labels), every, allow_unused=True))
             measures: dict[str, float] = {}
-            for cut in self.predictors.cuts:
+            for cut in (cut for cut in self.predictors.cuts if cut.name in activations):
                 prediction = cut.predictor(detached(activations[cut.name]), labels)
                 synthetic = SyntheticGradient.for_loss(prediction, scale.take() or 0.0).gradients
                 measures |= agreement(cut.name, synthetic, [next(true) for _ in synthetic])
@@ -137,8 +155,8 @@ class Decoupled(nn.Module):
         context, current = self._context(), None
         if self._injecting() and torch.is_grad_enabled():
             # A copy, because the caller may refill its tensor of labels before the backward pass.
-            terms = Terms(fresh_copy(context.labels), checked_mix(self.backprop_mix))
-            current = Pass(terms, tensors_in((args, kwargs)))
+            settings = PassSettings(fresh_copy(context.labels), checked_mix(self.backprop_mix))
+            current = Pass(settings, tensors_in((args, kwargs)))
         self._set(context._replace(current=current))
 
     @torch.compiler.disable
@@ -176,29 +194,53 @@ class Decoupled(nn.Module):
         if context.recorded is not None:
             context.recorded.append(current)
             return None
+        injected = {(node, 0) for node in current.nodes}
         for cut in self.predictors.cuts:
             if cut.name not in current.activations:
-                raise LeakError(
-                    f"Cut '{cut.name}' did not run in this forward pass, so nothing would be cut."
-                )
-        output = self._sealed(output, current)
-        current.terms.scale = self._loss_scale.watch(
-            _computed(output), current.terms.labels, context.loss_scale
+                self._inject_for_skipped(cut, current, injected)
+        output = self._checked_for_leaks(output, current)
+        current.settings.scale = self._loss_scale.watch(
+            _computed(output), current.settings.labels, context.loss_scale
         )
         if len(current.nodes) < len(current.activations):
-            # A cut ran without gradients. If a reentrant checkpoint runs it again, it finds its terms there.
+            # A cut ran without gradients. If a reentrant checkpoint runs it again, it finds its settings there.
             earlier = [tensor.grad_fn for tensor in current.inputs]
             for tensor in _computed(output):
                 for node in ancestors(tensor.grad_fn, stop=earlier):
                     if node.name() == "CheckpointFunctionBackward":
-                        node.metadata.setdefault(id(self), current.terms)
+                        node.metadata.setdefault(id(self), current.settings)
         return output
 
-    def _sealed(self, output: Any, current: Pass) -> Any:
+    def _note(self, place: Place, value: Any) -> None:
+        current = self._context().current
+        if current is not None:
+            for tensor in floating(value)[place.position :][:1]:
+                current.stand_ins[place] = tensor, tensor._version
+
+    def _inject_for_skipped(self, cut: Cut, current: Pass, injected: set[tuple[Any, int]]) -> None:
+        """`injected` holds the nodes' outputs that have an injector already, and so need no second one."""
+        places = [place for place in self._stand_ins.get(cut.name, ()) if place in current.stand_ins]
+        if places:
+            (tensor, version), (site, *others) = current.stand_ins[places[0]], cut.predictor.sites
+            edge = tensor.grad_fn, tensor.output_nr
+            if tensor.grad_fn is None or edge in injected:
+                return
+            features = tensor.shape[1 if site.is_map else -1] if tensor.ndim == len(site.shape) > 1 else None
+            if not others and features == site.features and tensor._version == version:
+                cut.attach_to(tensor, current.settings)
+                injected.add(edge)
+                return
+        warnings.warn(
+            f"The module before cut '{cut.name}' was skipped and its activation was not found, so in such "
+            "passes the layers before it get the next stage's gradient. Cut after a module that always runs.",
+            stacklevel=2,
+        )
+
+    def _checked_for_leaks(self, output: Any, current: Pass) -> Any:
         """Check this pass's graph, since a leak may depend on the data or on what has been thawed since."""
         last = next(reversed(current.nodes), None)
 
-        def seal(tensor: Tensor) -> Tensor:
+        def check(tensor: Tensor) -> Tensor:
             if tensor.grad_fn is None:
                 return tensor
             found = crossings(self.model, tensor, current.nodes, current.inputs)
@@ -207,7 +249,7 @@ class Decoupled(nn.Module):
             # An output from an early stage, such as a hidden state, is harmless unless the loss uses it.
             return guarded(tensor, f"The loss uses an early output. {describe(found)}") if found else tensor
 
-        return map_tensors(seal, output)
+        return map_tensors(check, output)
 
 
 def _computed(output: Any) -> list[Tensor]:

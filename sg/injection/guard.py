@@ -10,9 +10,12 @@ from sg.errors import LeakError
 
 class _Refuse(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, tensor: Tensor, message: str) -> Tensor:
-        ctx.message = message
+    def forward(tensor: Tensor, message: str) -> Tensor:
         return tensor.clone()
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Tensor, str], output: Tensor) -> None:
+        ctx.message = inputs[1]
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> NoReturn:

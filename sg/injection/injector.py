@@ -2,14 +2,16 @@
 
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
+from sg import torch_internals
 from sg.errors import UsageError
-from sg.trees import TensorSlots
+from sg.injection.transforms import depth, is_batched, unwrapped
+from sg.trees import TensorSlots, tensors_in
 
 Gradients = tuple[Tensor | None, ...]
 Hook = Callable[[Any, Gradients], Gradients | None]
@@ -69,7 +71,8 @@ class GradientInjector(nn.Module):
         # Without an input that requires a gradient, autograd would never call the hooks.
         anchor = torch.empty(0, requires_grad=True)
         call = _Call(self, source, slots.tensors, range(len(slots.tensors)))
-        return slots.fill(_Inject.apply(call, anchor, *slots.tensors, *parameters))
+        function = _InjectInTransform if any(map(depth, (anchor, *slots.tensors))) else _Inject
+        return slots.fill(function.apply(call, anchor, *slots.tensors, *parameters))
 
     def run_hooks(
         self, tensors: Sequence[Tensor], gradients: Gradients, source: Hook | None, at_cut: Sequence[int]
@@ -154,8 +157,54 @@ class _Inject(torch.autograd.Function):
                 f"create_graph=True through cut '{ctx.call.injector.name}' would inject the gradient again "
                 "in the second backward pass. Take higher derivatives in eval mode."
             )
-        gradients, source = ctx.call.fire(gradients), ctx.call.source
-        if source is None:
+        return _input_gradients(ctx.call, gradients)
+
+
+def _input_gradients(call: _Call, arriving: Gradients) -> Gradients:
+    gradients, source = call.fire(arriving), call.source
+    if not isinstance(source, Source):
+        return (None, None, *gradients)
+    own, source.parameter_gradients = source.parameter_gradients, None
+    return (None, None, *gradients, *(own or [None] * len(source.parameters)))
+
+
+class _InjectInTransform(torch.autograd.Function):
+    """The same node in the form that `torch.func` needs, which takes several times as long to apply."""
+
+    @staticmethod
+    def forward(call: _Call, anchor: Tensor, *inputs: Tensor) -> tuple[Tensor, ...]:
+        return tuple(tensor.clone() for tensor in inputs[: len(call.layouts)])
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
+        ctx.call, ctx.activation_inputs = inputs[0], slice(1, 1 + len(output))
+        ctx.depth = depth(output[0])
+        ctx.set_materialize_grads(False)
+        if ctx.depth > 1:
+            _refuse_transform(ctx.call)
+        torch_internals.LEAVING_TRANSFORMS.require()
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor | None) -> Gradients:
+        if not any(ctx.call.hooks(len(gradients))):
             return (None, None, *gradients)
-        own, source.parameter_gradients = source.parameter_gradients, None
-        return (None, None, *gradients, *(own or [None] * len(source.parameters)))
+        with torch_internals.outside_transforms() as transforms, torch.no_grad():
+            # At depth 0, plain autograd is differentiating the transform's result.
+            if not ctx.depth or len(transforms) > 1 or any(map(is_batched, tensors_in(gradients))):
+                _refuse_transform(ctx.call)
+            return _input_gradients(ctx.call, unwrapped(gradients))
+
+    @staticmethod
+    def vmap(info: Any, in_dims: Any, call: _Call, *inputs: Tensor) -> NoReturn:
+        _refuse_transform(call)
+
+    @staticmethod
+    def jvp(ctx: Any, *tangents: Tensor) -> NoReturn:
+        _refuse_transform(ctx.call)
+
+
+def _refuse_transform(call: _Call) -> NoReturn:
+    raise UsageError(
+        f"Of torch.func's transforms, cut '{call.injector.name}' can inject only under one grad or vjp. "
+        "For vmap, forward mode and higher derivatives, use eval mode, which gives true gradients."
+    )

@@ -18,6 +18,7 @@ from torch import Tensor
 
 from sg import torch_internals
 from sg.injection.known_losses import Fit, class_fits, target_fits
+from sg.injection.transforms import is_batched
 from sg.losses import IGNORED_LABEL
 from sg.trees import tensors_in
 
@@ -105,7 +106,7 @@ class _Watcher:
         self.labels = labels.detach().to(output.device) if isinstance(labels, Tensor) else None
 
     def __call__(self, gradient: Tensor | None) -> None:
-        if gradient is not None and self.output is not None:
+        if gradient is not None and self.output is not None and not is_batched(gradient):
             self.reading.offer(partial(self._measure, self.output, gradient.detach()))
         if not torch_internals.graph_may_be_retained():
             self.output = None
