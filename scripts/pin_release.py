@@ -16,6 +16,7 @@ import sys
 import tempfile
 import tomllib
 from contextlib import chdir, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
@@ -124,6 +125,34 @@ def store_states() -> None:
         torch.save(resumed, f"resumed/states-{name}.pt")
 
 
+def store_pickled() -> None:
+    """A whole decoupled network, with a different kind of predictor at each cut."""
+    import torch
+
+    import sg
+
+    programs = runpy.run_path(str(FIXTURES / "programs.py"))
+    torch.manual_seed(0)
+    batches = programs["batches"](END)
+    critic, mlp = (partial(kind, hidden=4) for kind in (sg.predictors.Critic, sg.predictors.MLP))
+    kinds = {"2": critic, "3": "linear", "4": mlp}
+    net = sg.decouple(
+        programs["sequential"](),
+        list(kinds),
+        example=batches[0][0],
+        num_classes=programs["CLASSES"],
+        predictor=kinds,
+        kernels="default",
+    )
+    programs["OwnLoop"](batches[0], net).run(batches[:STOP])
+    Path("pickled").mkdir()
+    torch.save(net, "pickled/net.pt")
+    loop = programs["OwnLoop"](batches[0], torch.load("pickled/net.pt", weights_only=False))
+    losses = loop.run(batches[STOP:])["loss"]
+    resumed = {"batches": batches[STOP:], "losses": losses, "weights": loop.net.state_dict()}
+    torch.save(resumed, "resumed/pickled-net.pt")
+
+
 def store_resumed(commands: dict[str, list[str]], sweep_arguments: list[str]) -> None:
     """Resumes copies, so that the fixtures stay as they were stopped."""
     import torch
@@ -148,6 +177,7 @@ def store_all(checkout: Path) -> None:
     commands, sweep_arguments = store_runs(), store_sweep()
     store_resumed(commands, sweep_arguments)
     store_states()
+    store_pickled()
     bench = ["fcn", "--batch", "4", "--seconds", "0.01", "--out", "bench"]
     subprocess.run([sys.executable, "-m", "sg.bench", *bench], check=True)
     conf = {

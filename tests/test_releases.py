@@ -132,6 +132,17 @@ def test_a_saved_state_goes_on_as_in_its_release(stored):
     )
 
 
+@each("pickled/net.pt")
+def test_a_pickled_network_goes_on_as_in_its_release(stored):
+    expected = load(stored.parents[1] / "resumed/pickled-net.pt")
+    batches = expected.pop("batches")
+    net = torch.load(stored, weights_only=False)
+    losses = programs.OwnLoop(batches[0], net).run(batches)["loss"]
+    torch.testing.assert_close({"losses": losses, "weights": net.state_dict()}, expected, **TOLERANCE)
+    assert "cut/2/cosine" in net.diagnose(*batches[0])
+    assert not any(each._forward_hooks for each in net.remove().modules())
+
+
 @each("bench")
 def test_a_benchmarks_record_gives_its_table(stored):
     (case,) = json.loads((stored / "bench.json").read_text())["cases"]

@@ -18,7 +18,10 @@ def _rename_messages(state: State) -> State:
     }
 
     def renamed(stage: State) -> State:
-        if "predictor" not in stage["helpers"] and "input model" not in stage["helpers"]:
+        # Not by the method's name, which a subclass changes.
+        predictor = stage["helpers"].get("predictor")
+        is_built_in = predictor is not None and all(key.startswith("members.") for key in predictor)
+        if not is_built_in and "input model" not in stage["helpers"]:
             return stage
         mailbox = {(kinds.get(kind, kind), batch): each for (kind, batch), each in stage["mailbox"].items()}
         return {**stage, "mailbox": mailbox}

@@ -74,11 +74,11 @@ class DNI(Predicting):
     def plan(self, context: PlanContext) -> Plan:
         if mix := self.mix_at(context.batch):
             return locked_plan(context, "mixed_backward", (mix,))
-        return unlocked_plan(context._replace(batch=0), ("gradient",))
+        return unlocked_plan(context._replace(batch=0))
 
 
 @lru_cache(maxsize=256)
-def unlocked_plan(context: PlanContext, feedback: tuple[str, ...]) -> Plan:
+def unlocked_plan(context: PlanContext, feedback: tuple[str, ...] = ("gradient",)) -> Plan:
     """Each stage trains, and sends the `feedback` kinds back for the predictor before it to learn from."""
 
     def gets_target(stage: int) -> bool:

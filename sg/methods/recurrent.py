@@ -157,9 +157,9 @@ class RecurrentWorker(Worker):
 
     def _update(self, key: tuple[int, int], loss: Tensor) -> Tensor:
         model, *helpers = self.stage.parts
-        theirs = [parameter for part in helpers for parameter in part.learner.parameters]
-        ours, others = model.gradients(key, [loss], None, theirs)
-        found = iter([*ours, *others])
+        helper_parameters = [parameter for part in helpers for parameter in part.learner.parameters]
+        model_grads, helper_grads = model.gradients(key, [loss], None, helper_parameters)
+        found = iter([*model_grads, *helper_grads])
         for part in self.stage.parts:
             gradients = [next(found) for _ in part.learner.parameters]
             if any(gradient is not None for gradient in gradients):

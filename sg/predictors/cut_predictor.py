@@ -79,14 +79,16 @@ class CutPredictor(nn.Module):
 
 def agreement(cut: str, synthetic: Sequence[Tensor], true: Sequence[Tensor | None]) -> dict[str, float]:
     """How well a synthetic gradient matches the true one. Signs are compared where the true one has any."""
-    pairs = [(ours, theirs) for ours, theirs in zip(synthetic, true, strict=True) if theirs is not None]
-    ours, theirs = (
+    pairs = [
+        (predicted, exact) for predicted, exact in zip(synthetic, true, strict=True) if exact is not None
+    ]
+    predicted, exact = (
         torch.cat([each.detach().double().flatten() for each in side]) for side in zip(*pairs, strict=True)
     )
     tiny = torch.finfo(torch.float64).tiny
     measures = {
-        "cosine": ours @ theirs / (ours.norm() * theirs.norm()).clamp_min(tiny),
-        "norm_ratio": ours.norm() / theirs.norm() if theirs.any() else ours.new_zeros(()),
-        "sign_agreement": (ours * theirs > 0).sum() / theirs.count_nonzero().clamp_min(1),
+        "cosine": predicted @ exact / (predicted.norm() * exact.norm()).clamp_min(tiny),
+        "norm_ratio": predicted.norm() / exact.norm() if exact.any() else predicted.new_zeros(()),
+        "sign_agreement": (predicted * exact > 0).sum() / exact.count_nonzero().clamp_min(1),
     }
     return {f"cut/{cut}/{name}": value.item() for name, value in measures.items()}

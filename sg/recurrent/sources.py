@@ -27,7 +27,7 @@ class Entry(Source):
         self.predictor = predictors.at(carried["position"])
         self.parameters = [each for each in self.predictor.parameters() if each.requires_grad]
         self.code = None if carried["code"] is None else carried["code"].to(rows.device)
-        self.going = None if carried["ended"] is None else ~carried["ended"].to(rows.device)
+        self.continuing = None if carried["ended"] is None else ~carried["ended"].to(rows.device)
         self.live: Any = None
         """`rows` as the window uses them. Dropped once it is over, since their graph leads back here."""
         self.unit: Tensor | None = None
@@ -44,14 +44,16 @@ class Entry(Source):
 
     def auxiliary_loss(self, synthetic: Tensor, ends: Tensor | None) -> Tensor | None:
         """The error in predicting the next edge's `synthetic` from this one, within one episode."""
-        unbroken = torch.ones_like(self.rows[:, 0], dtype=torch.bool) if self.going is None else self.going
+        same_episode = (
+            torch.ones_like(self.rows[:, 0], dtype=torch.bool) if self.continuing is None else self.continuing
+        )
         if ends is not None:
-            unbroken = unbroken & ~ends.any(1)
+            same_episode = same_episode & ~ends.any(1)
         head = self.predictors.auxiliary
-        if head is None or not unbroken.any():
+        if head is None or not same_episode.any():
             return None
-        (predicted,) = head([self.live[unbroken]], _chosen(self.code, unbroken)).gradients
-        return (predicted - synthetic[unbroken]).square().sum()
+        (predicted,) = head([self.live[same_episode]], _select_rows(self.code, same_episode)).gradients
+        return (predicted - synthetic[same_episode]).square().sum()
 
     def __call__(self, injector: nn.Module, grad_output: Gradients) -> Gradients:
         (gradient,) = grad_output
@@ -62,9 +64,13 @@ class Entry(Source):
         if gradient is None or self.unit is None or not self.parameters:
             return (None,)
         target = gradient / self.unit.masked_fill(self.unit == 0, 1)
-        target = _chosen(target if self.correction is None else target + self.correction, self.going)
+        target = _select_rows(
+            target if self.correction is None else target + self.correction, self.continuing
+        )
         with torch.enable_grad():
-            prediction = self.predictor([_chosen(self.rows, self.going)], _chosen(self.code, self.going))
+            prediction = self.predictor(
+                [_select_rows(self.rows, self.continuing)], _select_rows(self.code, self.continuing)
+            )
         # The weight is 1, since the target is already that of one label's loss.
         synthetic = SyntheticGradient(prediction, 1.0)
         self.measures["predictor_loss"], self.parameter_gradients = synthetic.predictor_backward(
@@ -103,5 +109,5 @@ class Exit(Source):
         return tuple(gradients)
 
 
-def _chosen(tensor: Any, rows: Tensor | None) -> Any:
+def _select_rows(tensor: Any, rows: Tensor | None) -> Any:
     return tensor if tensor is None or rows is None else tensor[rows]
