@@ -1,4 +1,5 @@
 import importlib
+import inspect
 import re
 from pathlib import Path
 
@@ -46,7 +47,8 @@ def test_the_api_page_lists_exactly_the_public_names(package):
     page = (PROJECT / "docs/api.md").read_text(encoding="utf-8")
     section = page.partition(f"## `sg{package}`\n")[2].partition("\n## ")[0]
     listed = re.findall(r"`(\w+)`", " ".join(re.findall(r"^\| (.*?) \|", section, re.MULTILINE)))
-    assert set(listed) == set(importlib.import_module(f"sg{package}").__all__) - {"methods", "predictors"}
+    module = importlib.import_module(f"sg{package}")
+    assert set(listed) == {name for name in module.__all__ if not inspect.ismodule(getattr(module, name))}
 
 
 def anchors(page):

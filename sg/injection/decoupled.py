@@ -218,7 +218,7 @@ class Decoupled(nn.Module):
                 current.stand_ins[place] = tensor, tensor._version
 
     def _inject_for_skipped(self, cut: Cut, current: Pass, injected: set[tuple[Any, int]]) -> None:
-        """`injected` holds the nodes' outputs that have an injector already, and so need no second one."""
+        """`injected` holds the outputs of nodes that have an injector, and so need no second one."""
         places = [place for place in self._stand_ins.get(cut.name, ()) if place in current.stand_ins]
         if places:
             (tensor, version), (site, *others) = current.stand_ins[places[0]], cut.predictor.sites
