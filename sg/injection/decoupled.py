@@ -203,7 +203,7 @@ class Decoupled(nn.Module):
             _computed(output), current.settings.labels, context.loss_scale
         )
         if len(current.nodes) < len(current.activations):
-            # A cut ran without gradients. If a reentrant checkpoint runs it again, it finds its settings there.
+            # A cut ran without gradients. A reentrant checkpoint that reruns it finds its settings there.
             earlier = [tensor.grad_fn for tensor in current.inputs]
             for tensor in _computed(output):
                 for node in ancestors(tensor.grad_fn, stop=earlier):
