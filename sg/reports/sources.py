@@ -15,7 +15,8 @@ from sg.sweeps.trials import shapes_results
 UNSET, _FOLDER = "-", "folder"
 # Settings that no config has.
 CONTENTS, _PARAMETERS, _SCORED_AT = "data_contents", "model_parameters", "scored_at"
-_AT_THE_END = (_PARAMETERS, _SCORED_AT)
+_INTERVAL = "train.eval_every"  # counts only where it gave the candidates for a best step
+_AT_THE_END = (_PARAMETERS, _SCORED_AT, _INTERVAL)
 # A sweep leaves these to the machine that gets the trial. They change only the rounding.
 _CHOSEN_BY_THE_MACHINE = ("device", "train.kernels")
 
@@ -130,6 +131,7 @@ def _as_trained(run: Run, follow_seed: list[str]) -> dict[str, str]:
         settings[_SCORED_AT] = "last step"
     elif run.finished and run.summary["best_step"] != run.summary["steps"]:
         settings[_SCORED_AT] = "best step"
+        settings[_INTERVAL] = str(config.get(_INTERVAL, UNSET))
     return settings
 
 

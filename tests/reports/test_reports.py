@@ -147,6 +147,7 @@ def recorded(test, config=None, data="aaaaaaaa", **summary):
         ({}, {"data": "bbbbbbbb"}, ["aaaaaaaa", "bbbbbbbb"]),
         ({"engine": {"model_parameters": 5}}, {"engine": {"model_parameters": 6}}, ["5", "6"]),
         ({}, {"best_step": 10}, ["last step", "best step"]),
+        (*({"best_step": 10, "config": {"train": {"eval_every": n}}} for n in (5, 10)), ["5", "10"]),
     ],
 )
 def test_seeds_that_were_trained_or_scored_otherwise_get_their_own_row(make_sweep, first, second, labels):

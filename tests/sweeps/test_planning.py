@@ -152,6 +152,8 @@ def test_a_trial_is_known_by_what_shapes_its_result():
     [first] = known_as("optim.lr=1e-3", "method=dni")
     assert known_as("method=dni,local", "seed=0,1", "optim.lr=0.001", "logger=wandb")[0] == first
     assert known_as("optim.lr=1e-3", "method=dni", "train.steps=2") != [first]
+    # Stored sweeps find their trials by these names.
+    assert known_as("optim.lr=1e-3", "method=dni", "train.eval_every=7", "train.log_every=7") == [first]
     assert len(set(known_as("executor=serial,threads", "seed=0,1"))) == 4
 
 
