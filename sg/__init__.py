@@ -8,7 +8,8 @@ if TYPE_CHECKING:
     from sg.engine import Engine
     from sg.errors import LeakError, NonFiniteError, StageError, UsageError
     from sg.injection import Decoupled, GradientInjector, decouple
-    from sg.partition import Balanced, Every, survey
+    from sg.partition import Balanced, Every
+    from sg.partition.survey import survey
 
 __all__ = [
     "Balanced",

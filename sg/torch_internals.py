@@ -5,9 +5,11 @@ at set-up and not in mid-run. Callers then take the plain path or, where there i
 """
 
 import pkgutil
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from types import FunctionType
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import torch
@@ -243,6 +245,71 @@ def _try_priority() -> bool:
 
 CHECKPOINT_DETECTION = Feature("detect activation checkpointing", _try_unpack_hooks)
 NODE_PRIORITY = Feature("fix the order in which autograd adds gradients", _try_priority)
+
+
+# Pausing a model's forward pass
+
+NAMES += ["_compiled_call_impl", "_call_impl", "_use_count", "_torchdynamo_orig_callable"]
+CALL_OVERRIDE = "_compiled_call_impl"
+"""The attribute that a module calls in place of its hooks and its `forward`, if it is set."""
+top_function_mode = _find("torch.overrides:_get_current_function_mode")
+
+
+def plain_call(module: nn.Module) -> Callable[..., Any]:
+    return module._call_impl
+
+
+def is_compiled(value: Any) -> bool:
+    """Whether it is a function that `torch.compile` returned."""
+    marks = getattr(value, "__dict__", ()) if isinstance(value, FunctionType) else ()
+    return "_torchdynamo_orig_callable" in marks and "_torchdynamo_disable" not in marks
+
+
+def is_compilers_own(value: Any) -> bool:
+    return type(value).__module__.startswith("torch._dynamo") and not isinstance(value, nn.Module)
+
+
+def is_scripted(module: nn.Module) -> bool:
+    return any(base.__name__ == "ScriptModule" for base in type(module).__mro__)
+
+
+def is_opaque(module: nn.Module) -> bool:
+    """Whether its calls of PyTorch are compiled or scripted, and so cannot be followed one by one."""
+    calls = vars(module).get(CALL_OVERRIDE), vars(module).get("forward"), vars(type(module)).get("forward")
+    return is_scripted(module) or any(map(is_compiled, calls))
+
+
+def has_global_call_hooks() -> bool:
+    """Whether a hook applies to every module's forward or backward pass."""
+    tables = vars(nn.modules.module).items()
+    return any(table for name, table in tables if name.endswith("_hooks") and "ward_" in name)
+
+
+def is_held_by_python(holder: list[Tensor], index: int) -> bool:
+    """Whether anything in Python refers to the tensor but `holder`. Autograd's saved tensors do not count."""
+    return _references(holder, index) > 0
+
+
+def _references(holder: list[Tensor], index: int) -> int:
+    # While C++ holds a tensor too, PyTorch keeps one reference to its Python object.
+    return sys.getrefcount(holder[index]) - 2 - (holder[index]._use_count() > 1)  # type: ignore[attr-defined]
+
+
+def _try_pausing() -> bool:
+    module, calls = nn.Identity(), []
+    vars(module)[CALL_OVERRIDE] = lambda value: calls.append(plain_call(module)(value))
+    module(1)
+    holder = [_ones().requires_grad_().clone()]
+    alone, saved = _references(holder, 0), holder[0].sin()
+    counts = alone, _references(holder, 0), _references(holder * 2, 0)
+    with torch.overrides.BaseTorchFunctionMode() as mode:
+        sees_mode = top_function_mode() is mode
+    with torch.autograd.graph.saved_tensors_hooks(Tensor.detach, Tensor.clone):
+        sees_hooks = top_saved_tensors_hooks(False)[1] is Tensor.clone
+    return calls == [1] and counts == (0, 0, 2) and saved.requires_grad and sees_mode and sees_hooks
+
+
+PAUSING = Feature("pause a model's forward pass", _try_pausing)
 
 
 # The backward pass now running

@@ -41,6 +41,19 @@ def tensors_in(value: Any) -> list[Tensor]:
     )
 
 
+def map_messages(function: Callable[[dict[str, Any]], Any], value: Any, key: str) -> Any:
+    """`value` with `function` applied to each dict in it that has `key`. Without one, `value` itself."""
+    if type(value) is dict and key in value:
+        return function(value)
+    if type(value) not in (tuple, list, dict):
+        return value
+    items = list(value.values()) if isinstance(value, dict) else value
+    mapped = [map_messages(function, item, key) for item in items]
+    if all(new is old for new, old in zip(mapped, items, strict=True)):
+        return value
+    return dict(zip(value, mapped, strict=True)) if isinstance(value, dict) else type(value)(mapped)
+
+
 def detached(value: Any) -> Any:
     return map_tensors(Tensor.detach, value)
 

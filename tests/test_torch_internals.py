@@ -20,18 +20,20 @@ from tests.networks import batches, engine_for, network
 
 SOURCE = Path(torch_internals.__file__)
 DATA = batches(7, dtype=torch.float32)
+ENGINES, PAUSED = {"adam", "adamw", "paused"}, {"paused"}
 # The names for which there is no plain path, and what each stops.
 REFUSED = {
-    "_raw_saved_": {"adam", "adamw"},
-    "unpack_hook": {"adam", "adamw"},
-    "_sequence_nr": {"adam", "adamw"},
-    "_set_sequence_nr": {"adam", "adamw"},
+    **dict.fromkeys(["_raw_saved_", "unpack_hook", "_sequence_nr", "_set_sequence_nr"], ENGINES),
+    **dict.fromkeys(["_compiled_call_impl", "_call_impl", "_use_count"], PAUSED),
+    "torch.overrides:_get_current_function_mode": PAUSED,
+    "torch._C:_autograd._top_saved_tensors_default_hooks": PAUSED,
     "torch._C:_current_autograd_node": {"decouple"},
     "torch._C:_current_graph_task_id": {"adamw", "decouple"},
 }
 UNREPORTED = {
     "torch._dynamo:config",
     "torch._functorch.pyfunctorch:temporarily_clear_interpreter_stack",
+    "_torchdynamo_orig_callable",
     "torch.utils._python_dispatch:TorchDispatchMode",
     "torch._C:_autograd._get_current_graph_task_keep_graph",
 }
@@ -64,8 +66,10 @@ def change_signature(name, monkeypatch):
         load(SOURCE.read_text(), monkeypatch)
 
 
-def in_engine(**options):
+def in_engine(hooked=False, **options):
     model = network(2, dtype=torch.float32)
+    if hooked:
+        model.register_forward_hook(lambda *_: None)
     engine = engine_for(model, DATA, methods.DNI("linear"), executor=Serial(graphs=True), **options)
     return lambda: (engine.run(DATA), engine.model.state_dict())
 
@@ -87,6 +91,7 @@ def in_own_loop():
 SET_UPS = {
     "adam": in_engine,
     "adamw": partial(in_engine, optimizer=torch.optim.AdamW, loss=nn.CrossEntropyLoss(reduction="sum")),
+    "paused": partial(in_engine, hooked=True),
     "decouple": in_own_loop,
 }
 
@@ -116,12 +121,12 @@ def test_a_lost_name_changes_no_number_or_is_refused_at_set_up(name, lose, monke
         else:
             torch.testing.assert_close(set_up()(), expected[use], rtol=0, atol=0)
     assert torch_internals.TorchDispatchMode is mode
-    assert bool(torch_internals.fallbacks()) == (name not in {*REFUSED, *UNREPORTED})
+    assert bool(torch_internals.fallbacks()) == (name not in {*REFUSED, *UNREPORTED} or "_top_saved" in name)
 
 
 def test_this_pytorch_has_every_feature():
     features = [each for each in vars(torch_internals).values() if isinstance(each, torch_internals.Feature)]
-    assert [each.obstacle for each in features] == [None] * 9
+    assert [each.obstacle for each in features] == [None] * len(features) and features
 
 
 def test_describe_says_why_the_steps_are_eager(monkeypatch):
@@ -164,7 +169,7 @@ def test_no_other_file_uses_a_private_name():
     attributes = {re.split("[:.]", name)[-1] for name in torch_internals.NAMES}
     attributes = {name for name in attributes if name.startswith("_")}
     # The GPU's and the ranks' names cannot be tried here, and the benchmark trains nothing for a user.
-    exempt = {"streams", "distributed", "benchmark", "tracing.py", SOURCE.name}
+    exempt = {"streams", "distributed", "benchmark", SOURCE.name}
     found = [
         f"{path.name}: {line.strip()}"
         for path in SOURCE.parent.rglob("*.py")

@@ -15,7 +15,7 @@ def _apart(workload: Workload) -> tuple[list[nn.Module], list[nn.Module]]:
     """The stages and the predictors, as plain modules."""
     stages = workload.engine(executor="serial").stages
     predictors = [next(stage.helpers["predictor"].module.children())[0] for stage in stages[:-1]]  # type: ignore[index]
-    return [stage.part.module for stage in stages], predictors
+    return [stage.module for stage in stages], predictors
 
 
 def _gradient(predictor: nn.Module, activation: Tensor, labels: Tensor) -> Tensor:

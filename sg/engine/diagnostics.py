@@ -2,39 +2,50 @@
 
 from collections.abc import Sequence
 from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from sg.methods.base import Worker
-from sg.partition.probe import tapped, untouched
+from sg.partition.probe import untouched
+from sg.partition.splitting import Split
+from sg.partition.submodel import Outcome
 from sg.predictors.cut_predictor import agreement
 from sg.trees import detached, map_tensors
 
 
-def diagnose(model: nn.Module, workers: Sequence[Worker], value: Any, labels: Any) -> dict[str, float]:
-    *early, last = workers
-    if all(worker.estimate is None for worker in early):
+def diagnose(parts: Split, workers: Sequence[Worker], value: Any, labels: Any) -> dict[str, float]:
+    if all(worker.estimate is None for worker in workers[:-1]):
         return {}
+    stages = [worker.stage for worker in workers]
+    helpers = [part.module for stage in stages for part in stage.helpers.values()]
+    finish = partial(stages[-1].task_loss, labels=stages[-1].moved(labels))
     with ExitStack() as contexts:
-        for module in (model, *(part.module for worker in workers for part in worker.stage.helpers.values())):
-            contexts.enter_context(untouched(module, training=True))
+        contexts.enter_context(parts.installed())
+        contexts.enter_context(untouched(parts.model, stages[-1].loss, *helpers, training=True))
         contexts.enter_context(torch.enable_grad())
-        taps = []
-        for stage in (worker.stage for worker in workers):
+        outcomes, value = list[Outcome](), map_tensors(Tensor.clone, value)
+        for stage in stages:
             with stage.part.settings.precision(stage.part.device):
-                value = stage.run_module(stage.moved(map_tensors(Tensor.clone, value)))
-            activations, value = tapped(value, stage.exits)
-            taps.append(activations)
-        every = [tap for activations in taps for tap in activations]
-        with last.stage.part.settings.precision(last.stage.part.device):
-            loss = last.stage.task_loss(value, last.stage.moved(labels))
-        true = iter(torch.autograd.grad(loss, every, allow_unused=True))
+                outcomes.append(stage.submodel.run(stage.moved(value), finish, input_gradient=True))
+            value = detached(outcomes[-1].value)
         measures: dict[str, float] = {}
-        for worker, activations in zip(early, taps, strict=False):
-            gradients = [next(true) for _ in activations]
+        true: Sequence[Tensor | None] = [torch.ones_like(outcomes[-1].outputs["loss"])]
+        for worker, outcome, after in reversed([*zip(workers, outcomes, outcomes[1:], strict=False)]):
+            true = worker.stage.moved(_input_gradients(after, true))
             if worker.estimate is not None:
-                synthetic = worker.estimate(detached(activations), worker.stage.moved(labels))
-                measures |= agreement(str(worker.stage.cut), synthetic, gradients)
+                activations = detached(list(outcome.outputs.values()))
+                synthetic = worker.estimate(activations, worker.stage.moved(labels))
+                measures = agreement(str(worker.stage.cut), synthetic, true) | measures
     return measures
+
+
+def _input_gradients(outcome: Outcome, arriving: Sequence[Tensor | None]) -> Sequence[Tensor | None]:
+    pairs = zip(outcome.outputs.values(), arriving, strict=True)
+    used = [(output, gradient) for output, gradient in pairs if gradient is not None and output.requires_grad]
+    if not used:
+        return [None] * len(outcome.inputs)
+    roots, seeds = zip(*used, strict=True)
+    return torch.autograd.grad(roots, outcome.inputs, seeds, allow_unused=True)

@@ -11,16 +11,17 @@ from torch import nn
 
 from sg import torch_internals
 from sg.cuda_numerics import repeatable_cudnn
-from sg.engine.assembly import assemble, stage_costs
+from sg.engine.assembly import assemble, split_for, stage_costs
 from sg.engine.diagnostics import diagnose
 from sg.engine.executors import Executor
 from sg.engine.executors.choice import choose_executor
 from sg.engine.feed import Feed
+from sg.engine.guard import Guard
 from sg.engine.job import Job, Messages, StepWatcher
 from sg.engine.migration import FORMAT_VERSION, migrated
 from sg.engine.model_watch import ModelWatch
 from sg.engine.order import Order
-from sg.engine.splitting import Chain, split
+from sg.engine.overlap import Overlap
 from sg.engine.state import load_stages, stage_state
 from sg.engine.timeline import Timeline
 from sg.errors import StageError, UsageError, unknown
@@ -29,9 +30,11 @@ from sg.kernels import keep_freed_memory, resolve_kernels
 from sg.limits import MAX_DELAY
 from sg.losses import Loss, default_loss
 from sg.methods import DNI, Method
-from sg.partition.cutting import find_cuts
+from sg.partition.chain import Chain
+from sg.partition.cutting import find_cuts, restored_on_failure
 from sg.partition.placement import After, Every
-from sg.partition.probe import device_of, in_mode
+from sg.partition.probe import device_of, fresh_copy, in_mode
+from sg.python_state.reach import Unwatchable
 from sg.stages.learner import OptimizerFactory
 from sg.stages.part import Settings, gathered
 from sg.stages.rates import NO_RATE
@@ -39,7 +42,7 @@ from sg.stages.schedule import Plan, PlanContext, Schedule
 from sg.trees import call_with, map_tensors
 
 
-class Engine:
+class Engine(Unwatchable):
     """Cuts `model` after the named modules, or takes a list of stages, and trains it in place.
 
     `example` is one batch, (inputs, labels). `loss(output, labels)` returns a mean or a sum. `optimizer` is
@@ -92,36 +95,40 @@ class Engine:
             precision == "bf16",
             self.kernels == "onednn",
         )
-        inputs, labels = map_tensors(lambda tensor: tensor.to(self.device), tuple(example))
-        self.cuts = list(find_cuts(model, Every() if after is None else after, inputs, tied)[0].nodes)
-        pieces = split(model, self.cuts, inputs)
-        self.stages = assemble(
-            model,
-            pieces,
-            self.cuts,
-            (inputs, labels),
-            loss or default_loss,
-            num_classes,
-            self._settings,
-            self.device,
-        )
+        self._example = fresh_copy(map_tensors(lambda tensor: tensor.to(self.device), tuple(example)))
+        loss = default_loss if loss is None else loss
+        if isinstance(loss, nn.Module):
+            loss.to(self.device)
+        with restored_on_failure(model):
+            shares = tied == "refuse" and self.method.end_to_end
+            rule = Every() if after is None else after
+            trial, _ = find_cuts(
+                model, rule, self._example[0], tied, carries_skips=True, shares_weights=shares
+            )
+            self.cuts = list(trial.nodes)
+            self._split = split_for(model, self.cuts, self._example, loss, self.method.end_to_end)
+            self.stages = assemble(
+                self._split, trial, self._example, loss, num_classes, self._settings, self.device
+            )
+        del trial
         self.order = Order(len(self.stages), free_running)
         if self.order.free and not self.method.runs_freely:
             raise UsageError(
                 f"{type(self.method).__name__} with these settings needs every stage on every batch."
             )
-        self.workers = self.method.workers(self.stages, (inputs, labels))
+        self.workers = self.method.workers(self.stages, fresh_copy(self._example))
         if lr_schedule and not all(part.learner.has_rate for stage in self.stages for part in stage.parts):
             raise UsageError(NO_RATE)
         self.timeline = Timeline([stage.name for stage in self.stages]) if trace else None
         self._mailbox: Messages = {}
         self._failed = False
-        self._watch = ModelWatch(model, pieces)
+        self._watch = ModelWatch(model)
+        self._rates: dict[int, float] = {}
         steady = self.method.plan(PlanContext(len(self.stages), delay, batch=2**40, seed=seed))
-        costs = stage_costs(model, self.workers, inputs)
+        costs = stage_costs(self._split, self.stages, self._example)
         self.executor = choose_executor(executor, self.device, steady, costs, self.order.free)
         self.executor.prepare(costs, self._deciding_settings(steady))
-        self.executor.attach(self.workers)
+        self._attach()
         if self.executor.ranks > 1:
             self.load_state_dict(self.state_dict())  # so that all start from the weights of rank 0
 
@@ -140,28 +147,40 @@ class Engine:
         """Train on (inputs, labels) pairs until they end, `steps` are done or `stop()` is true.
 
         Returns each metric's values in batch order. Dividing the steps over several calls changes nothing.
-        With several ranks, where ending a call drains the pipeline, rank 0 also calls
-        `on_step(step, metrics)` as each step ends on all of them. It must not use the engine.
+        `on_step(step, metrics)` is called as each step ends, with several ranks on rank 0. It must not use
+        the engine.
         """
         self._require_whole()
         self._watch.ready_to_train()
-        schedule = Schedule(self._plan, self.step, (batch for _, _, batch in self._mailbox))
+        if self._split.is_outdated():
+            self._split_again()
+        unfinished = sorted({batch for _, _, batch in self._mailbox})
+        self._rates = {
+            each: self._rates[each] if each in self._rates else self._rate_at(each) for each in unfinished
+        }
+        schedule = Schedule(self._plan, self.step, unfinished)
         end = math.inf if steps is None else self.step + steps
-        feed = Feed(iter(batches), schedule, self.stages, end, stop, self.order.admit)
+        feed = Feed(
+            iter(batches), schedule, self.stages, end, stop, self.order.admit, self._rate_at, self._rates
+        )
         job = Job(
             self.workers,
             self._mailbox,
-            feed.next_tick,
-            self._rate_at,
+            feed,
+            self._guard,
+            self._overlap,
+            self._plan,
+            self.step,
             self.order.decides,
             self.timeline,
-            first_step=self.step,
-            plan_of=self._plan,
-            feed=feed,
-            on_step=on_step,
+            on_step,
         )
         self._failed = True
-        with torch.enable_grad(), repeatable_cudnn(self.device, allow_tf32=self._settings.bf16):
+        with (
+            torch.enable_grad(),
+            repeatable_cudnn(self.device, allow_tf32=self._settings.bf16),
+            self._split.installed(),
+        ):
             self.executor.run(job)
         self.step = schedule.step
         results = job.results()
@@ -192,7 +211,7 @@ class Engine:
     def diagnose(self, inputs: Any, labels: Any) -> dict[str, float]:
         """Each cut's synthetic gradient against full backprop's on one batch. Training is not affected."""
         with self.executor.exclusive_access(), repeatable_cudnn(self.device, allow_tf32=self._settings.bf16):
-            return diagnose(self.model, self.workers, inputs, labels)
+            return diagnose(self._split, self.workers, inputs, labels)
 
     def gauges(self) -> dict[str, float]:
         if any(worker.gauges() for worker in self.workers):
@@ -203,6 +222,7 @@ class Engine:
         return {
             "cuts": self.cuts,
             "executor": self.executor.describe(),
+            "lock_step": self._overlap.reason,
             "kernels": self.kernels,
             "torch_fallbacks": torch_internals.fallbacks(),
             "device": str(self.device),
@@ -242,7 +262,8 @@ class Engine:
         self.model.load_state_dict(state["model"])
         self._mailbox = load_stages(self.workers, state["stages"])
         self.step, self.order.taken = state["step"], list(state["order"])
-        self.executor.attach(self.workers)
+        self._rates = {}
+        self._attach()
         self._failed = False
 
     def close(self) -> None:
@@ -253,6 +274,23 @@ class Engine:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    def _attach(self) -> None:
+        self.executor.attach(self.workers)
+        self._guard = Guard(self._split, self.workers, self._watch)
+        with self._split.installed():
+            self._overlap = Overlap(self._guard, self.executor.owners(len(self.stages)), self.executor.rank)
+
+    def _split_again(self) -> None:
+        """Go from a chain to the model's own forward, which calls the hooks that a Sequential has got."""
+        split = split_for(self.model, self.cuts, self._example, self.stages[-1].loss, self.method.end_to_end)
+        for new, old in zip(split.boundaries, self._split.boundaries, strict=True):
+            new.sites = old.sites
+        for stage, submodel in zip(self.stages, split.submodels, strict=True):
+            stage.submodel = submodel
+        self._split = split
+        self.executor.refresh(everything=True)
+        self._attach()
 
     def _identity(self) -> dict[str, Any]:
         """The settings on which the messages in flight depend."""

@@ -1,13 +1,22 @@
 """Turns batches into ticks."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
-from sg.engine.job import Tick
+from sg.engine.guard import Guard
 from sg.errors import UsageError
-from sg.stages.schedule import BATCH, Schedule, Task
+from sg.stages.schedule import BATCH, Key, Schedule, Task
 from sg.stages.stage import Stage
+
+Messages = dict[Key, Any]
+
+
+class Tick(NamedTuple):
+    """A new batch, addressed to the stages that read it, and the tasks that fall due with it."""
+
+    messages: Messages
+    tasks: list[Task]
 
 
 @dataclass
@@ -20,11 +29,13 @@ class Feed:
     end: float
     stop: Callable[[], bool] | None
     admit: Callable[[int, Sequence[bool] | None], None]
+    lr_schedule: Callable[[int], float]
+    rates: dict[int, float] = field(default_factory=dict)
+    """The schedule's factor for each batch. It is called once a step, since it may also set something."""
     error: Exception | None = None
 
-    def next_tick(self, able: Sequence[bool] | None) -> Tick | None:
-        step = self.schedule.step
-        if step >= self.end or (self.stop is not None and self.stop()):
+    def read_batch(self) -> tuple[Any, Any] | None:
+        if self.error or self.schedule.step >= self.end or (self.stop is not None and self.stop()):
             return None
         try:
             batch = next(self.batches)
@@ -35,15 +46,35 @@ class Feed:
         except Exception as error:
             self.error = error
             return None
-        tasks = self.tasks_alone(able)
+        return batch[0], batch[1]
+
+    def read_rate(self) -> None:
+        self.rates[self.schedule.step] = self.lr_schedule(self.schedule.step)
+
+    def read_both(self) -> tuple[Any, Any] | None:
+        if (batch := self.read_batch()) is not None:
+            self.read_rate()
+        return batch
+
+    def checked(
+        self, guard: Guard, batch: tuple[Any, Any] | None, able: Sequence[bool] | None = None
+    ) -> Tick | None:
+        """The batch's tick, unless the model has changed in a way that the stages cannot follow."""
+        try:
+            guard.require_trainable()
+        except UsageError as error:
+            self.error = self.error or error
+            return None
+        return None if batch is None else self.tick(batch, able)
+
+    def tick(self, batch: tuple[Any, Any] | None, able: Sequence[bool] | None = None) -> Tick:
+        """Without the batch where another process has read it."""
+        step = self.schedule.step
+        self.admit(step, able)
+        tasks = self.schedule.next_tick()
         readers = {task.op.stage for task in tasks if task.batch == step and BATCH in task.op.reads}
         # Copied, because a loader may refill its tensors while stages still need this batch.
         copies = {
-            (BATCH, stage, step): self.stages[stage].moved(tuple(batch), copy=True) for stage in readers
+            (BATCH, stage, step): self.stages[stage].moved(batch, copy=True) for stage in readers if batch
         }
         return Tick(copies, tasks)
-
-    def tasks_alone(self, able: Sequence[bool] | None = None) -> list[Task]:
-        """The next tick without its batch, which another process may have read."""
-        self.admit(self.schedule.step, able)
-        return self.schedule.next_tick()

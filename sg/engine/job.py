@@ -3,33 +3,27 @@
 import math
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import reduce
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from sg.engine.feed import Feed
+from sg.engine.feed import Messages as Messages
+from sg.engine.feed import Tick as Tick
+from sg.engine.guard import Guard
+from sg.engine.overlap import Overlap
 from sg.engine.timeline import Timeline
 from sg.errors import NonFiniteError, StageError
 from sg.methods.base import Worker
-from sg.stages.schedule import Key, Plan, Task
+from sg.stages.schedule import Plan, Task
 
-if TYPE_CHECKING:
-    from sg.engine.feed import Feed
-
-Messages = dict[Key, Any]
 Metrics = dict[str, Tensor]
 Compute = Callable[[Task, Sequence[Any]], tuple[Messages, Metrics]]
 StepWatcher = Callable[[int, dict[str, list[float]]], None]
-
-
-class Tick(NamedTuple):
-    """A new batch, addressed to the stages that read it, and the tasks that fall due with it."""
-
-    messages: Messages
-    tasks: list[Task]
 
 
 @dataclass
@@ -41,20 +35,50 @@ class Job:
 
     workers: Sequence[Worker]
     mailbox: Messages
-    next_tick: Callable[[Sequence[bool] | None], Tick | None]
-    """None once the job is over. When stages run freely, it is told which of them can take a batch."""
-    rate_at: Callable[[int], float]
+    feed: Feed
+    guard: Guard
+    overlap: Overlap
+    """For an executor that begins a batch before the last one has finished."""
+    plan_of: Callable[[int], Plan]
+    """The whole plan of a batch whose tick has been taken."""
+    first_step: int
     free_running: bool = False
     timeline: Timeline | None = None
-    first_step: int = field(kw_only=True)
-    plan_of: Callable[[int], Plan] = field(kw_only=True)
-    """The whole plan of a batch whose tick has been taken."""
-    feed: "Feed" = field(kw_only=True)
-    on_step: StepWatcher | None = field(default=None, kw_only=True)
+    on_step: StepWatcher | None = None
     reports: list[tuple[Task, str, Tensor | float]] = field(default_factory=list)
 
-    def ticks(self) -> Iterator[Tick]:
-        return iter(lambda: self.next_tick(None), None)
+    def __post_init__(self) -> None:
+        self._reported_step, self._reports_seen = self.first_step, 0
+        self._by_tick: dict[int, list[tuple[Task, str, Tensor | float]]] = defaultdict(list)
+
+    def next_tick(self, able: Sequence[bool] | None = None) -> Tick | None:
+        """None once the job is over. Batches that overlap come from `overlap` instead.
+
+        When stages run freely, `able` says which of them can take a batch.
+        """
+        batch = self.feed.read_both()
+        self.guard.changes()
+        return self.feed.checked(self.guard, batch, able)
+
+    def report_steps(self, finished: int) -> None:
+        """Call `on_step` for the steps up to `finished`, all of whose tasks have run."""
+        if self.on_step is None:
+            return
+        new = self.reports[self._reports_seen :]
+        self._reports_seen += len(new)
+        for report in new:
+            self._by_tick[report[0].batch + report[0].op.lag].append(report)
+        while self._reported_step < finished:
+            self.report_step(self._in_order(self._by_tick.pop(self._reported_step, [])))
+
+    def report_step(self, metrics: dict[str, list[float]]) -> None:
+        """An error in `on_step` ends the job cleanly, as one in the data does."""
+        self._reported_step += 1
+        try:
+            if self.on_step is not None and self.feed.error is None:
+                self.on_step(self._reported_step, metrics)
+        except Exception as error:
+            self.feed.error = error
 
     def take(self, task: Task) -> list[Any]:
         return [self.mailbox.pop(key) for key in task.inputs]
@@ -71,7 +95,7 @@ class Job:
     def prepare(self, task: Task) -> None:
         """The host's share of a task: all that depends on the batch's number, apart from random seeds."""
         if task.op.slack is None:
-            factor = self.rate_at(task.batch)
+            factor = self.feed.rates[task.batch]
             for part in self.workers[task.op.stage].stage.parts:
                 part.learner.set_rate(factor)
 
@@ -97,7 +121,10 @@ class Job:
 
     def results(self) -> dict[str, list[float]]:
         """Each metric in batch order, once every task has finished."""
-        reports = sorted(self.reports, key=lambda report: (report[0].batch, report[0].op.stage))
+        return self._in_order(self.reports)
+
+    def _in_order(self, reports: Iterable[tuple[Task, str, Tensor | float]]) -> dict[str, list[float]]:
+        reports = sorted(reports, key=lambda report: (report[0].batch, report[0].op.stage))
         on_device = [value for _, _, value in reports if isinstance(value, Tensor)]
         dtype = reduce(torch.promote_types, {value.dtype for value in on_device}, torch.float32)
         scalars = [value.to(on_device[0].device, dtype).reshape(()) for value in on_device]

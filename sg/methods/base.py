@@ -20,6 +20,8 @@ class Method:
 
     runs_freely = False
     """Whether its plan can leave out the stages that `PlanContext.active` marks as busy."""
+    end_to_end = False
+    """Whether every stage gets the true gradient before its next batch. Stages may then share weights."""
 
     def workers(self, stages: Sequence[Stage], example: tuple[Any, Any]) -> list["Worker"]:
         return [Worker(stage) for stage in stages]

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from sg.methods.base import Gradients, Method, Result, Worker, forward_op, to_previous
+from sg.partition.paused import portable
 from sg.partition.probe import kept_buffers
 from sg.stages.schedule import Op, Plan, PlanContext
 from sg.stages.stage import Stage, Tape
@@ -55,7 +56,8 @@ class DelayedWorker(Worker):
         return {}
 
     def keep_input(self, step: int, **message: Any) -> Result:
-        return {**self.forward_no_grad(step, **message), "input": next(iter(message.values()))}
+        kept = portable(next(iter(message.values())))
+        return {**self.forward_no_grad(step, **message), "input": kept}
 
     def recompute(self, step: int, input: Any, gradient: Gradients) -> Result:
         # The same batch number gives the same dropout masks. BatchNorm must not count the batch twice.

@@ -71,9 +71,9 @@ def require_mean_loss(stage: Stage) -> None:
 class RecurrentWorker(Worker):
     def __init__(self, stage: Stage, method: RecurrentDNI, example: tuple[Any, Any]) -> None:
         super().__init__(stage)
-        if not isinstance(stage.part.module, Recurrent):
+        if not isinstance(stage.module, Recurrent):
             raise UsageError("The recurrent method needs an sg.recurrent.Recurrent model, such as model=rnn.")
-        self.model, self.method = stage.part.module, method
+        self.model, self.method = stage.module, method
         (inputs, ends), labels = _with_ends(example[0]), example[1]
         with torch.no_grad(), untouched(self.model, training=False):
             outputs = self.model(inputs, ends).shape[-1]

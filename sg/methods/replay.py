@@ -4,6 +4,7 @@ from typing import Any
 
 from sg.errors import UsageError
 from sg.methods.base import Result, Worker, forward_op
+from sg.partition.paused import portable
 from sg.stages.schedule import Op, PlanContext
 from sg.stages.stage import Stage
 
@@ -38,7 +39,7 @@ class ReplayingWorker(Worker):
         self.buffer = buffer
 
     def remember(self, step: int, activation: Any) -> Result:
-        entries = [{"uses": 0, "message": activation}, *self.memory.get("replay", [])]
+        entries = [{"uses": 0, "message": portable(activation)}, *self.memory.get("replay", [])]
         self.memory["replay"] = entries[: self.buffer]
         return {}
 

@@ -43,7 +43,7 @@ class TwoNetworks(Method):
             raise UsageError("predictor_lr_factor and scale cannot be negative.")
 
     def workers(self, stages: Sequence[Stage], example: tuple[Any, Any]) -> list[Worker]:
-        if len(stages) != 2 or not hasattr(stages[0].part.module, "tick"):
+        if len(stages) != 2 or not hasattr(stages[0].module, "tick"):
             raise UsageError("This method needs a model like model=two_rates, cut after its fast network.")
         fast, slow = stages
         require_mean_loss(fast)
@@ -66,7 +66,7 @@ class FastWorker(Worker):
 
     def __init__(self, stage: Stage, method: TwoNetworks, example: tuple[Any, Any]) -> None:
         super().__init__(stage)
-        self.network: Any = stage.part.module
+        self.network: Any = stage.module
         self.scale, self.predictor = method.scale, None
         if method.arm == "dni":
             cut, (rows, _, width) = str(stage.cut), stage.sites[0].shape

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from sg.errors import UsageError
 from sg.methods.base import Result, Worker, merged, to_previous
 from sg.methods.sparse import Sparse, SparseWorker
+from sg.partition.chain import ChainSubmodel
 from sg.partition.probe import untouched
 from sg.randomness import seeded
 from sg.stages.schedule import BATCH, Op, Plan, PlanContext
@@ -38,8 +39,10 @@ class Unlocked(Sparse):
         if self.input_hidden < 1 or not 0 <= self.input_depth <= 64:
             raise UsageError("An input model needs input_hidden >= 1 and an input_depth of 0 to 64.")
         for stage, after in pairwise(stages):
-            with untouched(stage.part.module, training=True), torch.no_grad():
-                value = stage.run_module(value.clone() if isinstance(value, Tensor) else value)
+            if not isinstance(stage.submodel, ChainSubmodel):
+                raise UsageError("Synthetic inputs need a Sequential or a list of stages, without hooks.")
+            with untouched(stage.module, training=True), torch.no_grad():
+                value = stage.submodel.call(value.clone() if isinstance(value, Tensor) else value)
             if not (isinstance(value, Tensor) and isinstance(data, Tensor) and data.is_floating_point()):
                 raise UsageError("Synthetic inputs need floating-point data, and one tensor at each cut.")
             with seeded(stage.part.settings.seed, "input model", stage.cut):

@@ -61,6 +61,24 @@ def ancestors(node: Node, stop: Collection[Node] = ()) -> Iterator[Node]:
                 pending.append(parent)
 
 
+def leaves_of(tensors: Iterable[Tensor]) -> list[Tensor]:
+    """The leaves to which `tensors` would send a gradient."""
+    tensors = list(tensors)
+    leaves = [tensor for tensor in tensors if tensor.grad_fn is None and tensor.requires_grad]
+    seen = {None, *(tensor.grad_fn for tensor in tensors)}
+    pending: list[Node] = list(seen - {None})
+    while pending:
+        node = pending.pop()
+        parents = node.next_functions
+        if not parents and hasattr(node, "variable"):
+            leaves.append(node.variable)
+        for parent, _ in parents:
+            if parent not in seen:
+                seen.add(parent)
+                pending.append(parent)
+    return leaves
+
+
 def _describe(model: nn.Module, node: Node, cut: str) -> Crossing:
     names: dict[int, list[str]] = {}
     for name, parameter in model.named_parameters(remove_duplicate=False):

@@ -17,17 +17,28 @@ TIED_CHOICES = ("refuse", "freeze", "untie")
 DECOUPLED_MARK = "_sg_decoupled"
 
 
-def find_cuts(model: nn.Module, after: After, example: Any, tied: str) -> tuple[Trial, list[nn.Parameter]]:
-    """A trial with clean cuts, whose `nodes` name them in forward order, and the parameters frozen for it."""
+def find_cuts(
+    model: nn.Module,
+    after: After,
+    example: Any,
+    tied: str,
+    *,
+    carries_skips: bool = False,
+    shares_weights: bool = False,
+) -> tuple[Trial, list[nn.Parameter]]:
+    """A trial whose `nodes` name the cuts in forward order, and the parameters that were frozen for it.
+
+    Paths that skip a cut are refused unless the caller `carries_skips`, and ties unless it `shares_weights`.
+    """
     if tied not in TIED_CHOICES:
         raise unknown("choice for tied parameters", tied, TIED_CHOICES)
     if any(hasattr(module, DECOUPLED_MARK) for module in model.modules()):
         raise UsageError("This model is already decoupled. Call remove() on that network first.")
     with restored_on_failure(model):
-        names = resolve_names(model, after, example)
+        names = resolve_names(model, after, example, carries_skips)
         for name in names:
             _give_own_instance(model, name)
-        return _clean_cuts(model, names, example, tied)
+        return _clean_cuts(model, names, example, None if shares_weights else tied, carries_skips)
 
 
 @contextmanager
@@ -51,18 +62,20 @@ def restored_on_failure(model: nn.Module) -> Iterator[None]:
 
 
 def _clean_cuts(
-    model: nn.Module, names: list[str], example: Any, tied: str
+    model: nn.Module, names: list[str], example: Any, tied: str | None, carries_skips: bool
 ) -> tuple[Trial, list[nn.Parameter]]:
     trial = run_trial(model, example, names)
     _check_each_runs_once(trial, names)
     found = crossings(model, trial.output, {node: name for name, node in trial.nodes.items()})
     skips = [crossing for crossing in found if crossing.parameter is None]
-    if skips:
+    if skips and not carries_skips:
         clean = [candidate.name for candidate in survey(model, example) if not candidate.skipped]
         shallowest = sorted(clean, key=lambda name: name.count("."))[:24]
         choices = ", ".join(name for name in clean if name in shallowest) or "none"
         raise LeakError(f"{describe(skips)} Cuts that no path skips: {choices}.")
     ties = [each for each in found if each.parameter and model.get_parameter(each.parameter).requires_grad]
+    if tied is None:
+        return trial, []
     if ties and tied == "refuse":
         raise LeakError(
             f"{describe(ties)} Pass tied='freeze' to keep it fixed, "
@@ -73,7 +86,7 @@ def _clean_cuts(
         for parameter in parameters:
             _untie(model, parameter)
         try:
-            return _clean_cuts(model, names, example, "refuse")
+            return _clean_cuts(model, names, example, "refuse", carries_skips)
         except LeakError:
             raise LeakError(
                 f"{describe(ties)} Untying needs a module of its own on each side. Pass tied='freeze'."

@@ -17,10 +17,10 @@ class Every:
 
     n: int = 1
 
-    def names(self, model: nn.Module, example: Any) -> list[str]:
+    def names(self, model: nn.Module, example: Any, carries_skips: bool = False) -> list[str]:
         if self.n < 1:
             raise UsageError(f"Cannot cut after every {self.n} layers: the least is 1.")
-        layers = [candidate.name for candidate in _layer_ends(model, example)]
+        layers = [candidate.name for candidate in _layer_ends(model, example, carries_skips)]
         if self.n > len(layers) > 0:
             raise UsageError(f"Cannot cut after every {self.n} layers: the most here is {len(layers)}.")
         return layers[self.n - 1 :: self.n]
@@ -32,8 +32,8 @@ class Balanced:
 
     k: int
 
-    def names(self, model: nn.Module, example: Any) -> list[str]:
-        layers = _layer_ends(model, example)
+    def names(self, model: nn.Module, example: Any, carries_skips: bool = False) -> list[str]:
+        layers = _layer_ends(model, example, carries_skips)
         if not 1 <= self.k <= len(layers) + 1:
             raise UsageError(f"Cannot make {self.k} stages: this model allows 1 to {len(layers) + 1}.")
         edges = [0.0, *(layer.cost_share for layer in layers), 1.0]
@@ -55,10 +55,10 @@ class Balanced:
 After = str | int | Sequence[str | int] | Every | Balanced
 
 
-def resolve_names(model: nn.Module, after: After, example: Any) -> list[str]:
+def resolve_names(model: nn.Module, after: After, example: Any, carries_skips: bool = False) -> list[str]:
     """The module names that `after` stands for. In a pattern, `*` stays within one dotted part."""
     if isinstance(after, Every | Balanced):
-        return after.names(model, example)
+        return after.names(model, example, carries_skips)
     wanted = [str(after)] if isinstance(after, str | int) else [str(name) for name in after]
     modules = [name for name, _ in model.named_modules(remove_duplicate=False) if name]
     possible: list[str] = []
@@ -81,13 +81,20 @@ def _matches(name: str, pattern: str) -> bool:
     return len(parts) == len(wanted) and all(map(fnmatchcase, parts, wanted))
 
 
-def _layer_ends(model: nn.Module, example: Any) -> list[Candidate]:
-    """The clean cuts between the children of a Sequential, or else between the blocks in a model's lists."""
-    if isinstance(model, nn.Sequential):
-        units = _sequence(model, "")
-    else:
-        units = list(_listed_blocks(model, "")) or [name for name, _ in model.named_children()]
-    candidates = {each.name: each for each in survey(model, example) if not each.skipped}
+def _layer_ends(model: nn.Module, example: Any, carries_skips: bool) -> list[Candidate]:
+    """The cuts between the children of a Sequential, or else between the blocks in a model's lists.
+
+    A cut that a path skips is one of them only if the caller `carries_skips`, and among a model's other
+    children only if there is no clean one.
+    """
+    blocks = _sequence(model, "") if isinstance(model, nn.Sequential) else list(_listed_blocks(model, ""))
+    units, found = blocks or [name for name, _ in model.named_children()], survey(model, example)
+    clean = _ends_among(model, units, [each for each in found if not each.skipped])
+    return _ends_among(model, units, found) if carries_skips and (blocks or not clean) else clean
+
+
+def _ends_among(model: nn.Module, units: Sequence[str], found: Sequence[Candidate]) -> list[Candidate]:
+    candidates = {each.name: each for each in found}
     layers: list[list[str]] = []
     for name in units:
         if _has_weights(model.get_submodule(name)):

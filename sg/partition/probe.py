@@ -12,8 +12,13 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import CheckpointFunction
 
 from sg.losses import main_output
+from sg.python_state import kept_python_state
+from sg.python_state.generators import generators_seeded
 from sg.randomness import GENERATOR_LOCK, seeded
 from sg.trees import TensorSlots, call_with, map_tensors, tensors_in
+
+TRIAL_ATTEMPTS = 32
+"""How many trial passes are made, at the most, to find one in which no cut's layer is dropped."""
 
 
 def device_of(module: nn.Module) -> torch.device:
@@ -34,9 +39,15 @@ def in_mode(model: nn.Module, *, training: bool) -> Iterator[None]:
 
 
 @contextmanager
-def untouched(model: nn.Module, *, training: bool) -> Iterator[None]:
-    """Run `model` in the given mode; then restore its modes, its buffers and the random generators."""
-    with kept_buffers(model), in_mode(model, training=training), seeded("trial", device=device_of(model)):
+def untouched(model: nn.Module, *others: Any, training: bool, attempt: int = 0) -> Iterator[None]:
+    """Run `model` in the given mode; then restore its state, that of `others`, and all generators."""
+    key = ("trial", attempt) if attempt else ("trial",)
+    with (
+        in_mode(model, training=training),
+        kept_python_state([model, *others]),
+        seeded(*key, device=device_of(model)),
+        generators_seeded(attempt),
+    ):
         yield
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from sg.errors import UsageError
 from sg.partition.crossings import ancestors
@@ -33,7 +33,8 @@ def describe_sites(
 def _weights(tensor: Tensor) -> list[Tensor]:
     """The weights that produced `tensor`, nearest first."""
     nodes = ancestors(tensor.grad_fn) if tensor.grad_fn else ()
-    return [node.variable for node in nodes if hasattr(node, "variable") and node.variable.numel()]
+    leaves = (getattr(node, "variable", None) for node in nodes)
+    return [leaf for leaf in leaves if isinstance(leaf, nn.Parameter) and leaf.numel()]
 
 
 def _feature_axis(activation: Tensor) -> int:

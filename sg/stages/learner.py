@@ -12,17 +12,19 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from sg.errors import UsageError
+from sg.python_state.reach import Unwatched
 from sg.stages.adam import DirectUpdate, direct_update
 from sg.stages.rates import Rates
 from sg.stages.recorder import RECORDER
 
 OptimizerFactory = Callable[[list[nn.Parameter]], Optimizer]
 
+_UNSETTLED = {"params", "lr", "fused"}
 _gradient_hooks = attrgetter("_backward_hooks")
 _accumulate_hooks = attrgetter("_post_accumulate_grad_hooks")
 
 
-class Learner:
+class Learner(Unwatched):
     """Gradients are passed in and never left on the parameters, so an update depends on nothing else."""
 
     def __init__(self, module: nn.Module, factory: OptimizerFactory, rate_factor: float = 1.0) -> None:
@@ -60,6 +62,21 @@ class Learner:
                 group["lr"] = group["lr"].to(group["params"][0].device)
         self._rates.rebind(self._groups)
         self.load_state_dict(self.state_dict())
+
+    def settings(self) -> list[Any]:
+        """What a CUDA graph of the update bakes in. Other libraries' optimisers keep changing state there."""
+        if self.optimizer is None or not _is_pytorchs(self.optimizer):
+            return []
+        found: list[Any] = [id(self.optimizer.state), self.has_parameter_hooks]
+        for group in self.optimizer.param_groups:
+            found += [
+                each for key, each in group.items() if key not in _UNSETTLED and type(each) is not Tensor
+            ]
+        return found
+
+    def rate_edits(self) -> int:
+        """How often the user has set a rate in the optimiser."""
+        return self._rates.edits(self._groups) if self.optimizer and _is_pytorchs(self.optimizer) else 0
 
     def set_rate(self, factor: float) -> None:
         self._rates.set_factor(self._groups, factor)

@@ -13,6 +13,7 @@ from sg.cuda_numerics import cuda_bf16_autocast
 from sg.errors import UsageError
 from sg.kernels import OneDNNProducts
 from sg.partition.crossings import ancestors
+from sg.python_state.reach import Unwatched
 from sg.randomness import generator_states, seeded
 from sg.saved import recomputes, stashed_weights
 from sg.stages.learner import Learner, OptimizerFactory
@@ -26,7 +27,7 @@ def seeded_call(part: "Part", phase: str, batch: Hashable) -> AbstractContextMan
 
 
 @dataclass
-class Settings:
+class Settings(Unwatched):
     """What all parts of an engine share."""
 
     optimizer: OptimizerFactory
@@ -56,7 +57,7 @@ class Settings:
 
 
 @dataclass(eq=False)
-class Part:
+class Part(Unwatched):
     """A stage's share of the model, or a helper of it such as a predictor, with its own optimiser."""
 
     name: str
@@ -80,7 +81,7 @@ class Part:
         }
 
     def move(self, device: torch.device) -> None:
-        """Every tensor keeps its identity, since the model and its traced pieces share them."""
+        """Every tensor keeps its identity, since the model holds them too."""
         for tensor in (*self.module.parameters(), *self.module.buffers()):
             tensor.data = tensor.data.to(device)
         self.device = device

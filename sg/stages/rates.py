@@ -45,7 +45,7 @@ class Rates:
 
     def __init__(self, groups: list[Group], rate_factor: float) -> None:
         self._rates = [_Rate(group, _base(group, 1.0), group.get("lr")) for group in groups]
-        self._factor = 1.0
+        self._factor, self._edits = 1.0, 0
         for rate in self._rates:
             if rate.base is None:
                 _require_no_factor(rate_factor)
@@ -62,7 +62,8 @@ class Rates:
 
     def follow(self, groups: list[Group]) -> None:
         """Take over the rates and groups that the user has changed."""
-        if len(groups) != len(self._rates) or not all(map(_Rate.is_unchanged, self._rates, groups)):
+        if self._is_edited(groups):
+            self._edits += 1
             self._rates = [self._followed(group) for group in groups]
             for rate in self._rates:
                 rate.write(self._factor)
@@ -72,6 +73,12 @@ class Rates:
         for rate, group in zip(self._rates, groups, strict=True):
             rate.group, rate.written = group, group.get("lr")
             rate.write(self._factor)
+
+    def edits(self, groups: list[Group]) -> int:
+        return self._edits + self._is_edited(groups)
+
+    def _is_edited(self, groups: list[Group]) -> bool:
+        return len(groups) != len(self._rates) or not all(map(_Rate.is_unchanged, self._rates, groups))
 
     def _followed(self, group: Group) -> _Rate:
         old = next((rate for rate in self._rates if rate.group is group), None)

@@ -2,18 +2,21 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from sg.errors import UsageError
 from sg.injection.injector import GradientInjector, Hook
 from sg.losses import Loss, default_loss
+from sg.partition.ownership import stage_name
+from sg.partition.submodel import Submodel
 from sg.predictors import Site
+from sg.python_state.reach import Unwatched
 from sg.stages.injection import Gradients, inject
 from sg.stages.part import Part
 from sg.stages.summed_loss import SummedLoss
-from sg.trees import TensorSlots, call_with, map_tensors, tensors_in
+from sg.trees import map_tensors
 
 
 class Tape(NamedTuple):
@@ -38,19 +41,11 @@ class StageGradients(NamedTuple):
 
 
 @dataclass(eq=False)
-class Stage:
-    index: int
-    cut: str | None
-    """The name of the cut that ends this stage; None for the last."""
+class Stage(Unwatched):
+    submodel: Submodel
     part: Part
+    """Trains the submodel and, in the last stage, a loss's own parameters."""
     loss: Loss
-    entries: Sequence[int] = ()
-    exits: Sequence[int] = ()
-    """Positions, among the tensors that the stage takes and gives, of those that carry gradients."""
-    sites: Sequence[Site] = ()
-    overwrites_input: bool = False
-    outputs_weights: bool = False
-    """Whether an output is a view of a weight or buffer, which the next step would change under a reader."""
     loss_scale: float = 1.0
     """The loss over its batch mean, for the example."""
     summed: SummedLoss | None = None
@@ -59,12 +54,19 @@ class Stage:
     injector: GradientInjector = field(init=False)
     """At the cut that ends this stage. The last stage's is never used."""
 
+    forward_passes = 0
+
     def __post_init__(self) -> None:
+        self.index, self.module = self.submodel.index, self.submodel.module
+        boundary = self.submodel.after
+        self.cut = None if boundary is None else boundary.cut
+        """The name of the cut that ends this stage; None for the last."""
+        self.sites: Sequence[Site] = [] if boundary is None else list(boundary.sites.values())
         self.injector = GradientInjector(str(self.cut))
 
     @property
     def name(self) -> str:
-        return f"stage {self.index} ({'last' if self.cut is None else f'up to {self.cut}'})"
+        return stage_name(self.index, self.cut)
 
     @property
     def is_last(self) -> bool:
@@ -87,22 +89,10 @@ class Stage:
         self, batch: int, value: Any, labels: Any, *, input_gradient: bool, stash: bool = False
     ) -> Tape:
         """The stage on `value`, which it leaves as it is."""
-        inputs = []
-        if input_gradient and self.entries:
-            slots = TensorSlots(value, self.entries)
-            inputs = [tensor.detach().requires_grad_() for tensor in slots.tensors]
-            value = slots.fill(inputs)
-        if self.overwrites_input:
-            value = map_tensors(Tensor.clone, value)
-        versions = [(tensor, tensor._version) for tensor in tensors_in(value) if not self.overwrites_input]
-        output, loss = self.part.call(batch, self._run, value, labels, stash=stash)
-        if any(tensor._version != version for tensor, version in versions):
-            raise UsageError("It overwrote its input, which it did not do for the example.")
-        if self.outputs_weights:
-            output = map_tensors(Tensor.clone, output)
-        if loss is not None:
-            return Tape(inputs, [loss], output, labels, [])
-        return Tape(inputs, self._exits(output), output, labels, TensorSlots.differentiable(output).tensors)
+        self.forward_passes += 1
+        finish = partial(task_loss, self.loss, labels=labels)
+        found = self.part.call(batch, self.submodel.run, value, finish, input_gradient, stash=stash)
+        return Tape(found.inputs, list(found.outputs.values()), found.value, labels, found.at_cut)
 
     def backward(
         self, batch: int, tape: Tape, gradient: Gradients | None = None, source: Hook | None = None
@@ -123,8 +113,7 @@ class Stage:
         return self.loss_scale if self.summed is None else self.summed.scale(labels)
 
     def task_loss(self, output: Any, labels: Any) -> Tensor:
-        """A user's loss gets labels of its own to overwrite, since other stages read them too."""
-        return self.loss(output, labels if self.loss is default_loss else map_tensors(Tensor.clone, labels))
+        return task_loss(self.loss, output, labels)
 
     def moved(self, value: Any, copy: bool = False) -> Any:
         device = self.part.device
@@ -135,13 +124,7 @@ class Stage:
 
         return map_tensors(move, value)
 
-    def run_module(self, value: Any) -> Any:
-        return self.part.module(value) if self.index else call_with(self.part.module, value)
 
-    def _run(self, value: Any, labels: Any) -> tuple[Any, Tensor | None]:
-        output = self.run_module(value)
-        return output, self.task_loss(output, labels) if self.is_last else None
-
-    def _exits(self, output: Any) -> list[Tensor]:
-        tensors = tensors_in(output)
-        return [tensors[position] for position in self.exits]
+def task_loss(loss: Loss, output: Any, labels: Any) -> Tensor:
+    """A user's loss gets labels of its own to overwrite, since other stages read them too."""
+    return loss(output, labels if loss is default_loss else map_tensors(Tensor.clone, labels))

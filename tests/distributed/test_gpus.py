@@ -41,6 +41,7 @@ def test_the_stages_thread_uses_the_ranks_gpu(device_of_thread):
         workers=[SimpleNamespace(stage=SimpleNamespace(part=SimpleNamespace(device=GPU)))],
         mailbox={},
         first_step=0,
+        overlap=SimpleNamespace(after_stages=lambda: None),
         take=lambda task: [],
         perform=lambda *_: seen.append(device_of_thread.get(threading.current_thread().name)) or {},
         require_finite_weights=lambda *_: None,

@@ -1,4 +1,4 @@
-"""The engine on models that it has to trace, against `sg.decouple` in a plain loop."""
+"""The engine on models of every form, against `sg.decouple` in a plain loop."""
 
 import copy
 from functools import partial
@@ -121,28 +121,14 @@ class Branching(nn.Module):
         return self.second(hidden if hidden.sum() > 0 else -hidden)
 
 
-def test_a_model_that_cannot_be_traced_takes_a_list_of_stages():
+def test_a_list_of_stages_is_cut_between_them():
     model, data = Branching().double(), batches(3)
-    with pytest.raises(sg.UsageError, match="list of stages"):
-        engine_for(model, data, after=["first"])
     stages = [nn.Linear(5, 5).double(), model]
     before = stages[0].weight.clone()
     engine = sg.Engine(stages, example=data[0], kernels="default")
     engine.run(data)
     assert engine.cuts == ["0"]
     assert not torch.equal(stages[0].weight, before)
-
-
-class Picky(Branching):
-    def forward(self, x):
-        hidden = self.first(x)
-        return self.second(hidden.tanh() if isinstance(hidden, torch.Tensor) else hidden)
-
-
-def test_a_trace_that_takes_another_branch_is_not_used():
-    model, data = Picky().double(), batches(1)
-    losses = engine_for(model, data, after=["first"]).run(data)["loss"]
-    assert losses == [pytest.approx(F.cross_entropy(model(data[0][0]), data[0][1]).item())]
 
 
 def test_a_layer_in_two_stages_is_refused():

@@ -379,7 +379,7 @@ def test_checkpointing_with_dropout_keeps_its_numbers():
     assert "checkpointing" in compared(with_layer(lambda: Applying(dropping)))["eager"]
 
 
-def test_a_traced_model_is_recorded_with_any_optimiser():
+def test_a_model_with_a_forward_of_its_own_is_recorded_with_any_optimiser():
     class Skipping(nn.Module):
         def __init__(self):
             super().__init__()

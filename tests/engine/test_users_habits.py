@@ -186,7 +186,7 @@ class Reversed(torch.autograd.Function):
 
 
 class Custom(nn.Module):
-    """`middle(self, hidden)` runs in the code that has to be traced."""
+    """`middle(self, hidden)` runs between the layers."""
 
     def __init__(self, middle):
         super().__init__()
@@ -208,30 +208,27 @@ def scaled_by_weights(model, hidden):
     return hidden * sum(each.norm() for each in model.last.parameters())
 
 
-@pytest.mark.parametrize("middle", [gated_without_gradient, scaled_by_weights])
-def test_tracing_keeps_the_models_gradients(middle):
+@pytest.mark.parametrize(
+    "middle", [gated_without_gradient, scaled_by_weights, lambda _, x: Reversed.apply(x)]
+)
+def test_code_between_the_layers_keeps_its_gradients(middle):
     engine = engine_for(Custom(middle), DATA, methods.Backprop(), after=["first"], optimizer=SGD)
     engine.run(DATA)
     assert_same_weights(engine.model, plainly_trained(Custom(middle), DATA))
 
 
-def test_a_backward_rule_that_tracing_loses_is_refused():
-    with pytest.raises(sg.UsageError, match="list of stages"):
-        engine_for(Custom(lambda model, hidden: Reversed.apply(hidden)), DATA, after=["first"])
-
-
-def test_tracing_does_not_freeze_noise():
+def test_noise_between_the_layers_is_drawn_anew():
     model = Custom(lambda model, hidden: hidden + torch.randn(5))
     engine = engine_for(model, DATA, methods.Backprop(), after=["first"], lr_schedule=lambda step: 0.0)
     assert len(set(engine.run(DATA[:1] * 3)["loss"])) == 3
 
 
-def test_a_traced_model_refuses_a_change_of_mode():
+def test_a_change_of_mode_between_runs_is_followed():
     model = Custom(lambda model, hidden: F.dropout(hidden, 0.5, model.side.training))
-    engine = engine_for(model, DATA, after=["first"])
-    engine.model.side.eval()
-    with pytest.raises(sg.UsageError, match="new engine"):
-        engine.run(DATA)
+    engine = engine_for(model, DATA, methods.Backprop(), after=["first"], optimizer=SGD)
+    engine.model.side.eval(), model.side.eval()
+    engine.run(DATA)
+    assert_same_weights(engine.model, plainly_trained(model, DATA))
 
 
 class Recomputed(nn.Linear):

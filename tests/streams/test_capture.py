@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 from sg.methods import Backprop, Frozen, Worker
+from sg.python_state.reach import Unwatched
 from tests.streams import cases
 from tests.streams.cases import assert_serial_result, batches, build, noisy, plain
 from tests.streams.simulated import SimulatedGPU, SimulatedStreams
@@ -44,9 +45,15 @@ def test_an_operation_with_many_seeded_calls_is_captured():
 def test_a_host_read_that_only_the_capture_meets_leaves_the_other_stages_their_graphs(draws, cause):
     gpu = SimulatedGPU(version="2.14.1")
 
+    class Probe(Unwatched):
+        def captures(self):
+            return gpu.capture
+
+    probe = Probe()
+
     class ReadsUnseen(nn.Module):
         def forward(self, x):
-            if gpu.capture:
+            if probe.captures():
                 x.sum().item()
             return nn.functional.dropout(x, training=draws)
 

@@ -49,8 +49,8 @@ class ReplacesBuffer(nn.Module):
 
 
 def hooked():
-    module = nn.Identity()
-    module.register_forward_hook(lambda *_: None)
+    module, seen = nn.Identity(), []
+    module.register_forward_hook(lambda *_: seen.append(None))
     return module
 
 
@@ -67,10 +67,10 @@ def hidden_counter():
         (partial(Calls, lambda x: x * torch.tensor(2.0)), "copies between the host and the device"),
         (partial(Calls, lambda x: x * (random.random() < 2)), "random numbers in Python"),
         (partial(nn.BatchNorm1d, 6, momentum=None), "reads a tensor on the host"),
-        (Counts, "(Counts).calls"),
-        (ReplacesBuffer, "(ReplacesBuffer)._buffers"),
-        (hidden_counter, "different work from batch to batch"),
-        (hooked, "has hooks"),
+        (Counts, "'calls'"),
+        (ReplacesBuffer, "'mean'"),
+        (hidden_counter, "itertools.count, which cannot be watched"),
+        (hooked, "'seen'"),
         (lambda: Calls(partial(checkpoint, nn.Dropout(), use_reentrant=False)), "backward pass recomputes"),
     ],
 )
@@ -150,7 +150,7 @@ def test_each_fallback_is_logged_once(caplog):
     train(build(SimulatedStreams(), partial(plain, extra=hooked), data), data, jobs=[4, 3])
     build(SimulatedStreams(), plain, data, delay=17).run(data[:4])
     assert caplog.messages == [
-        "stage 1 (up to 1) runs without CUDA graphs: its Identity has hooks, which a graph would not call.",
+        "stage 1 (up to 1) runs without CUDA graphs: it changes Python-side state: 'seen'.",
         "The stages run without CUDA graphs: graphs take a delay of at most 16.",
     ]
 

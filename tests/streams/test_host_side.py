@@ -10,6 +10,7 @@ from torch.autograd.graph import get_gradient_edge
 
 from sg.methods import Backprop, Delayed, Frozen, Worker
 from sg.methods.delayed import DelayedWorker
+from sg.python_state.reach import Unwatched
 from sg.stages.schedule import Op
 from sg.stages.stage import Stage
 from tests.streams.cases import assert_same_state, assert_serial_result, batches, build, plain
@@ -28,7 +29,9 @@ def test_a_batch_has_been_read_when_the_loader_gets_its_buffer_back(pinned):
             return self if pinned and non_blocking else self.clone()
 
     buffer = torch.zeros(2).as_subclass(HostBuffer)
-    on_gpu = Stage(0, None, SimpleNamespace(device=torch.device("cuda")), None).moved(buffer, copy=True)
+    on_gpu = Stage.moved(
+        SimpleNamespace(part=SimpleNamespace(device=torch.device("cuda"))), buffer, copy=True
+    )
     buffer.fill_(1)
     assert on_gpu.tolist() == [0, 0]
 
@@ -53,11 +56,19 @@ def test_metrics_of_several_dtypes_and_shapes_keep_their_values():
 
 
 def test_a_stage_that_views_its_weights_through_their_storage_is_captured():
+    class StorageOf(Unwatched):
+        """Outside the guard's sight, as PyTorch's own code is."""
+
+        def __call__(self, tensor):
+            return tensor.untyped_storage()
+
+    storage_of = StorageOf()
+
     class FlatWeights(nn.Linear):
         """As cuDNN's RNNs do."""
 
         def forward(self, x):
-            flat = x.new_empty(0).set_(self.bias.untyped_storage())
+            flat = x.new_empty(0).set_(storage_of(self.bias))
             return super().forward(x) + flat
 
     def network():

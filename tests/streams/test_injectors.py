@@ -38,7 +38,7 @@ def test_a_hook_with_side_effects_is_always_called():
     engine.run(DATA)
     assert len(seen) == len(DATA)
     (reason,) = executor.describe()["eager"].values()
-    assert "injector's hook" in reason
+    assert "'seen'" in reason
 
 
 def test_a_parameters_hook_and_a_new_rate_are_followed_after_the_capture():

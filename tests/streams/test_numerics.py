@@ -1,6 +1,7 @@
 """Precision and repeatability on CUDA, as far as a CPU can show them."""
 
 from functools import partial
+from queue import SimpleQueue
 
 import pytest
 import torch
@@ -53,15 +54,15 @@ def flags():
 def test_the_engine_sets_cudnns_flags_only_while_it_works(precision, monkeypatch):
     monkeypatch.setattr("sg.engine.engine.repeatable_cudnn", lambda _, **how: repeatable_cudnn(CUDA, **how))
     monkeypatch.setattr(cudnn, "benchmark", True)
-    data, seen, before = batches(1), [], flags()
+    data, seen, before = batches(1), SimpleQueue(), flags()
     engine = build("serial", plain, data, precision=precision)
     engine.model[0][0].register_forward_hook(
-        lambda *_: seen.append((cudnn.deterministic, cudnn.benchmark, cudnn.allow_tf32))
+        lambda *_: seen.put((cudnn.deterministic, cudnn.benchmark, cudnn.allow_tf32))
     )
     engine.run(data)
     engine.predict(data[0][0])
     engine.diagnose(*data[0])
-    assert seen == [(True, False, precision == "bf16")] * 3
+    assert [seen.get() for _ in range(seen.qsize())] == [(True, False, precision == "bf16")] * 3
     assert flags() == before and cudnn.allow_tf32
 
 

@@ -130,7 +130,7 @@ def test_a_stage_does_not_wait_for_the_next_on_the_same_batch():
     engine.run(data)
     spans = {(span.task.op.stage, span.task.op.name, span.task.batch): span for span in engine.timeline.spans}
     assert len(spans) == 8 * 5 + 7 * 2
-    for batch in range(7):
+    for batch in range(1, 7):  # the first batch runs alone
         assert spans[0, "train", batch].end <= spans[1, "train", batch].start
         assert spans[0, "train", batch + 1].end <= spans[0, "predictor_backward", batch].start
 

@@ -12,14 +12,18 @@ class Executor:
     """Decides where and when tasks run. It knows nothing of the method, and cannot change the result."""
 
     name: str
-    ranks = 1
-    """How many processes share the stages."""
+    rank, ranks = 0, 1
+    """This process, and how many share the stages."""
 
     def prepare(self, costs: Sequence[float], settings: dict[str, Any]) -> None:
         """Called once, with each stage's cost and, as plain values, the settings that decide the result."""
 
     def attach(self, workers: Sequence[Worker]) -> None:
         """Called before the first job, and again after the engine has loaded a state."""
+
+    def owners(self, stages: int) -> Sequence[int]:
+        """Each stage's rank."""
+        return [0] * stages
 
     def run(self, job: Job) -> None:
         raise NotImplementedError

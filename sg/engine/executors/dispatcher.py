@@ -3,12 +3,13 @@
 import heapq
 import itertools
 import threading
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 from sg.engine.job import Job, Messages, Tick
+from sg.partition.paused import thread_of
 from sg.stages.schedule import Key, Task
 
 
@@ -35,10 +36,13 @@ class Dispatcher:
         self._lock = threading.Lock()
         self._has_work = threading.Condition(self._lock)
         self._progressed = threading.Condition(self._lock)
-        self._ready: list[tuple[int, _Entry]] = []
+        self._ready: dict[int | None, list[tuple[int, _Entry]]] = defaultdict(list)
+        """By the thread that must run them, since a paused forward pass cannot change threads."""
+        self._threads: dict[Key, int] = {}
+        self._active, self._held = 0, False
         self._readers: dict[Key, _Entry] = {}
         self._newest: dict[tuple[int, str | None], _Entry] = {}
-        self._ranks, self._ticks = itertools.count(), itertools.count()
+        self._ranks = itertools.count()
         self._awaited: Callable[[], bool] = bool
         self._closed = False
         self.error: BaseException | None = None
@@ -48,9 +52,9 @@ class Dispatcher:
         """For each stage, its unfinished tasks that hold a new batch."""
         self.running: set[int] = set()
 
-    def submit(self, tick: Tick) -> None:
+    def submit(self, tick: Tick, number: int) -> None:
+        """Add tasks of the tick `number`, or messages for them."""
         with self._lock:
-            number = next(self._ticks)
             self._deliver(tick.messages)
             for task in tick.tasks:
                 entry = _Entry(task, next(self._ranks), number, missing=1)
@@ -66,16 +70,41 @@ class Dispatcher:
                     entry.missing += 1
                 self._newest[queue] = entry
                 self._satisfy(entry)
-            self._has_work.notify(len(self._ready))
+            self._wake()
+
+    def hold(self) -> None:
+        """Wait until no task runs. None starts until `release` or `wait_until`."""
+        with self._lock:
+            self._held = True
+            self._wait(lambda: not self._active)
+
+    def release(self) -> None:
+        with self._lock:
+            self._held = False
+            self._wake()
 
     def wait_until(self, condition: Callable[[], bool]) -> None:
         """Block the feeding thread until `condition` holds. A task's error is raised here."""
         with self._lock:
-            self._awaited = condition
-            self._progressed.wait_for(lambda: self.error is not None or condition())
-            self._awaited = bool
+            if self._held:
+                self._held = False
+                self._wake()
+            self._wait(condition)
+
+    def _wait(self, condition: Callable[[], bool]) -> None:
+        self._awaited = condition
+        self._progressed.wait_for(lambda: self.error is not None or condition())
+        self._awaited = bool
         if self.error is not None:
             raise self.error
+
+    def _wake(self) -> None:
+        if self._held:
+            return
+        if self._threads:
+            self._has_work.notify_all()
+        else:
+            self._has_work.notify(len(self._ready[None]))
 
     def work(self) -> None:
         """Run tasks until the dispatcher is closed."""
@@ -100,19 +129,27 @@ class Dispatcher:
         with self._lock:
             if done is not None:
                 self._finish(done, messages)
-            while not (self._ready or self._closed):
+            shared, own = self._ready[None], self._ready[threading.get_ident()]
+            while not self._closed and (self._held or not (shared or own)):
                 self._has_work.wait()
             if self._closed:
                 return None
-            _, entry = heapq.heappop(self._ready)
-            if self._ready:
-                self._has_work.notify(len(self._ready))
+            _, entry = heapq.heappop(own if own and (not shared or own[0] < shared[0]) else shared)
+            self._active += 1
+            for key in entry.task.inputs if self._threads else ():
+                self._threads.pop(key, None)
+            if shared:
+                self._wake()
             if entry.task.op.slack is None:
                 self.running.add(entry.task.op.stage)
             return entry, self._job.take(entry.task)
 
     def _finish(self, entry: _Entry, messages: Messages) -> None:
         op = entry.task.op
+        self._active -= 1
+        for key, message in messages.items():
+            if (thread := thread_of(message)) is not None:
+                self._threads[key] = thread
         self._deliver(messages)
         messages.clear()
         if op.slack is None:
@@ -125,6 +162,8 @@ class Dispatcher:
         self.open_ticks[entry.tick] -= 1
         if not self.open_ticks[entry.tick]:
             del self.open_ticks[entry.tick]
+        if self._threads:
+            self._wake()
         if self._awaited():
             self._progressed.notify()
 
@@ -137,4 +176,5 @@ class Dispatcher:
     def _satisfy(self, entry: _Entry) -> None:
         entry.missing -= 1
         if not entry.missing:
-            heapq.heappush(self._ready, (entry.rank, entry))
+            pins = filter(None, map(self._threads.get, entry.task.inputs)) if self._threads else iter(())
+            heapq.heappush(self._ready[next(pins, None)], (entry.rank, entry))

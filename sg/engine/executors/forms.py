@@ -6,7 +6,9 @@ from typing import Any
 
 from torch import Tensor, UntypedStorage
 
-PLAIN = (bool, int, float, complex, str, bytes, type(None))
+from sg.partition.paused import Paused
+from sg.python_state.reach import PLAIN
+
 _OPERATORS = (
     "add radd sub rsub mul rmul mod floordiv truediv pow rpow lshift rshift and or eq ne lt le gt ge bool"
 )
@@ -23,6 +25,8 @@ def form(value: Any) -> Hashable:
         return type(value), *map(form, value)
     if isinstance(value, PLAIN) or type(value).__module__ == "torch":
         return value if value == value else "nan"
+    if isinstance(value, Paused):  # the guard and the trace show that its Python repeats
+        return Paused
     if isinstance(value, Mapping):
         return type(value), *[(key, form(item)) for key, item in value.items()]
     if dataclasses.is_dataclass(value) and not isinstance(value, type):

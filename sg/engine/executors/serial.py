@@ -28,9 +28,10 @@ class Serial(Executor):
         return {"name": self.name, **self._graphs.describe()}
 
     def run(self, job: Job) -> None:
-        for tick in job.ticks():
+        for tick in iter(job.next_tick, None):
             self._graphs.admit(job, tick)
             job.mailbox.update(tick.messages)
             tick.messages.clear()
             for task in tick.tasks:
                 job.mailbox.update(self._graphs.perform(job, task, job.take(task)))
+            job.report_steps(job.feed.schedule.step)

@@ -50,18 +50,51 @@ class Threads(Executor):
         return {"name": self.name, "workers": self.workers, **self._graphs.describe()}
 
     def run(self, job: Job) -> None:
-        dispatcher, watch = Dispatcher(job, partial(self._graphs.perform, job)), _GeneratorWatch()
-        with running(dispatcher, self.workers):
-            while tick := self._next_tick(job, dispatcher, watch):
-                self._graphs.admit(job, tick)
-                dispatcher.submit(tick)
-            dispatcher.wait_until(lambda: not dispatcher.open_ticks)
-        watch.check()
+        pool = _Pool(job, self._graphs, self.workers)
+        with running(pool.dispatcher, self.workers):
+            if job.free_running:
+                pool.feed_freely()
+            else:
+                pool.feed()
+        pool.watch.check()
 
-    def _next_tick(self, job: Job, dispatcher: Dispatcher, watch: "_GeneratorWatch") -> Tick | None:
-        able = None
-        if job.free_running:
-            stages = range(len(job.workers))
+
+class _Pool:
+    """One job on the threads."""
+
+    def __init__(self, job: Job, graphs: CpuGraphs, workers: int) -> None:
+        self._job, self._graphs, self._workers = job, graphs, workers
+        self.dispatcher, self.watch = Dispatcher(job, partial(graphs.perform, job)), _GeneratorWatch()
+        self._last_eager, self._forward_passes = -1, self._count_forward_passes()
+
+    def feed(self) -> None:
+        job, dispatcher, overlap = self._job, self.dispatcher, self._job.overlap
+        overlap.begin(job.feed, job.on_step is not None, self.watch.excusing)
+        while tick := overlap.next_tick(job.feed, self, job.on_step and self._report):
+            step = job.feed.schedule.step - 1
+            if not self._graphs.admit(job, tick):
+                self._last_eager = step
+            if overlap.in_lock_step:
+                dispatcher.submit(Tick(tick.messages, []), step)
+                for task in tick.tasks:
+                    dispatcher.submit(Tick({}, [task]), step)
+                    self.drain()
+                continue
+            dispatcher.submit(tick, step)
+            if len(dispatcher.open_ticks) >= 2 * self._workers + 1 or dispatcher.error:
+                # The bound on every queue. Waking costs a thread switch, so several batches are read at once.
+                dispatcher.wait_until(lambda: len(dispatcher.open_ticks) <= self._workers + 1)
+            elif self._last_eager < step:
+                dispatcher.release()
+        self.drain()
+        overlap.after_stages()
+        with self.watch.excusing():
+            self._report()
+
+    def feed_freely(self) -> None:
+        """Timing decides the result anyway, so nothing is held for the caller's code."""
+        job, dispatcher, stages = self._job, self.dispatcher, range(len(self._job.workers))
+        while True:
             dispatcher.wait_until(
                 lambda: (
                     len(dispatcher.open_ticks) < _FREE_TICKS
@@ -69,11 +102,38 @@ class Threads(Executor):
                 )
             )
             able = [stage not in dispatcher.running or dispatcher.backlog[stage] < 2 for stage in stages]
-        elif len(dispatcher.open_ticks) >= 2 * self.workers + 1 or dispatcher.error:
-            # The bound on every queue. Several batches are read at each waking, which costs a thread switch.
-            dispatcher.wait_until(lambda: len(dispatcher.open_ticks) <= self.workers + 1)
-        with watch.excusing():
-            return job.next_tick(able)
+            with self.watch.excusing():
+                self._report()
+                batch = job.feed.read_both()
+            if batch is None:
+                break
+            dispatcher.submit(job.feed.tick(batch, able), job.feed.schedule.step - 1)
+        self.drain()
+        with self.watch.excusing():
+            self._report()
+
+    def busy(self) -> bool:
+        return bool(self.dispatcher.open_ticks)
+
+    def hold(self, always: bool) -> bool:
+        # A late operation may run the model even while the batches are replayed.
+        before, self._forward_passes = self._forward_passes, self._count_forward_passes()
+        if always or before != self._forward_passes or self._last_eager >= self._finished():
+            self.dispatcher.hold()
+            return True
+        return False
+
+    def drain(self) -> None:
+        self.dispatcher.wait_until(lambda: not self.dispatcher.open_ticks)
+
+    def _finished(self) -> int:
+        return min(list(self.dispatcher.open_ticks), default=self._job.feed.schedule.step)
+
+    def _report(self) -> None:
+        self._job.report_steps(self._finished())
+
+    def _count_forward_passes(self) -> int:
+        return sum(worker.stage.forward_passes for worker in self._job.workers)
 
 
 _FREE_TICKS = 16

@@ -9,11 +9,11 @@ import torch
 
 from sg import torch_internals
 from sg.engine.executors.cpu_graphs.program import Program, programs
-from sg.engine.executors.cpu_graphs.reach import Reach, Unrecordable, first_line
-from sg.engine.executors.cpu_graphs.recording import Recording
+from sg.engine.executors.cpu_graphs.recording import Recording, Unrecordable, first_line
 from sg.engine.executors.forms import form
 from sg.engine.job import Job, Messages, Metrics, Tick
 from sg.errors import StageError
+from sg.partition.splitting import process_switches
 from sg.stages.schedule import Op, Task
 from sg.trees import tensors_in
 
@@ -43,20 +43,20 @@ class CpuGraphs:
         self._enabled, self._patience = enabled, PATIENCE
         self._kinds: dict[Hashable, _Kind] = {}
         self._recorded, self._replaying = 0, False
-        self._reach: Reach | None = None
+        self._changes: int | None = None
+        """The guard's count when recording began."""
         self._computes: dict[Task, Any] = {}
 
     def describe(self) -> dict[str, Any]:
         return {"graph_steps": self.replayed, "eager": None if self._replaying else self.reason}
 
-    def admit(self, job: Job, tick: Tick) -> None:
-        """Call this for each tick, before any of its tasks."""
+    def admit(self, job: Job, tick: Tick) -> bool:
+        """Call this for each tick, after the guard's check and before any task. True if it is replayed."""
         tasks = [task for task in tick.tasks if not task.op.lag]
         if not self._enabled or not tasks or not tick.messages or job.free_running:
-            return
-        job.rate_at(tasks[0].batch)  # the user's schedule may also set something on the model
-        if self._reach is not None and not self._reach.unchanged():
-            self._forget("Python-side state keeps changing")
+            return False
+        if self._changes not in (None, job.guard.code_changes):
+            self._forget(f"Python-side state keeps changing: {job.guard.latest_change}")
         plan, batch = job.plan_of(tasks[0].batch), next(iter(tick.messages.values()))
         key = plan, form(batch), _surroundings()
         if key not in self._kinds and len(self._kinds) >= _MAX_COUNTED:
@@ -73,6 +73,7 @@ class CpuGraphs:
             self.replayed, self._replaying = self.replayed + 1, True
             for task in tasks:
                 self._computes[task] = partial(_replay, job, kind.programs[task.op], batch[1])
+        return kind.programs is not None
 
     def perform(self, job: Job, task: Task, inputs: Sequence[Any]) -> Messages:
         return job.perform(task, inputs, self._computes.pop(task, None))
@@ -87,8 +88,11 @@ class CpuGraphs:
                 raise Unrecordable("the batch requires a gradient")
             if torch.is_anomaly_enabled() or _in_function_mode():
                 raise Unrecordable("anomaly detection or a function mode is on")
-            self._reach = self._reach or Reach(job.workers)
-            recording = Recording(job.plan_of(tasks[0].batch), self._reach)
+            state, self._changes = job.guard.complete(), job.guard.code_changes
+            for worker in job.workers:
+                if obstacle := job.guard.obstacle(worker.stage.index):
+                    raise Unrecordable(obstacle)
+            recording = Recording(job.plan_of(tasks[0].batch), state)
             kind.recordings.append(recording)
             self._computes |= dict.fromkeys(tasks, partial(recording.compute, job))
         elif all(each.complete for each in kind.recordings):
@@ -100,7 +104,7 @@ class CpuGraphs:
             kind.programs = programs(first)
 
     def _forget(self, reason: str) -> None:
-        self._kinds, self._reach, self._recorded = {}, None, 0
+        self._kinds, self._changes, self._recorded = {}, None, 0
         paid = self.replayed - self._replayed_before >= _STEPS_THAT_PAY
         self._patience, self._replayed_before = PATIENCE if paid else 2 * self._patience, self.replayed
         self.reason, self._replaying = reason, False
@@ -115,11 +119,8 @@ def _surroundings() -> Hashable:
     """PyTorch's own switches that decide which kernels a step runs."""
     return (
         torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu"),
-        torch.get_default_dtype(),
-        torch.is_anomaly_enabled(),
         _in_function_mode(),
-        torch.backends.mkldnn.enabled,
-        torch.backends.cuda.flash_sdp_enabled(),
+        process_switches(),
     )
 
 

@@ -10,9 +10,11 @@ from torch import Tensor
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.overrides import TorchFunctionMode
 
-from sg.engine.executors.cpu_graphs.reach import HIDDEN_READS, Reach, Unrecordable, first_line, is_ordinary
+from sg import torch_internals
 from sg.engine.executors.forms import WatchedNumber, form
 from sg.engine.job import Job, Messages, Metrics
+from sg.python_state import PythonState
+from sg.python_state.reach import HIDDEN_READS, is_ordinary
 from sg.stages.learner import Learner
 from sg.stages.part import Part
 from sg.stages.recorder import RECORDER
@@ -30,6 +32,14 @@ _AS_VIEWS = {
     aten.detach_.default: aten.detach.default,
 }
 _MAX_CALLS = 50_000
+
+
+class Unrecordable(Exception):
+    """The message completes "The steps run eagerly because"."""
+
+
+def first_line(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0] or type(error).__name__
 
 
 class Name(str):
@@ -75,11 +85,11 @@ class OpRecord:
 class Recording:
     """The operations of one batch that have no lag. They may run in several threads."""
 
-    def __init__(self, plan: Plan, reach: Reach) -> None:
+    def __init__(self, plan: Plan, state: PythonState) -> None:
         self.plan, self.records = plan, dict[Op, OpRecord]()
-        self.held = {Name(f"held {index}"): each for index, each in enumerate(reach.tensors)}
+        self.held = {Name(f"held {index}"): each for index, each in enumerate(state.tensors)}
         self.obstacle: str | None = None
-        self._reach = reach
+        self._state = state
         self._late = {(kind, op.stage) for op in plan if op.lag for kind in op.reads}
         self._known: dict[tuple[str, int], dict[Hashable, Name]] = {}
 
@@ -118,7 +128,7 @@ class Recording:
             watch.record.metrics = watch.named(metrics)
             if watch.number.used:
                 raise Unrecordable(f"its '{op.name}' depends on the batch's number")
-            if not self._reach.unchanged():
+            if not self._state.unchanged():
                 raise Unrecordable("Python-side state changes during a step")
         if watch.obstacle:
             self.obstacle = self.obstacle or f"in {job.workers[op.stage].stage.name}, {watch.obstacle}"
@@ -128,7 +138,7 @@ class Recording:
 
 def _identity(tensor: Tensor) -> Hashable:
     """Equal for tensors that are the same memory. The weak reference keeps its address from being reused."""
-    if not is_ordinary(tensor):
+    if not (is_ordinary(tensor) and tensor.is_cpu) or torch_internals.is_zero_tensor(tensor):
         raise Unrecordable("a tensor is sparse, complex or of a subclass")
     storage = StorageWeakRef(tensor.untyped_storage())
     return storage, tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype

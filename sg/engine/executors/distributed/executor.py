@@ -86,6 +86,9 @@ class Distributed(Executor):
         self._remote_stages = RemoteStageCache(control, workers, self._owners)
         self._attached = True
 
+    def owners(self, stages: int) -> Sequence[int]:
+        return self._owners
+
     def run(self, job: Job) -> None:
         if not self._attached:
             raise UsageError("The engine is closed, and its ranks have disconnected.")

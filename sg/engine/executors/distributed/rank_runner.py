@@ -11,6 +11,7 @@ from sg.engine.executors.distributed.control_plane import ControlPlane
 from sg.engine.executors.distributed.rendezvous import use_device
 from sg.engine.executors.threads import running
 from sg.engine.job import Job, Messages, Tick
+from sg.partition.paused import portable
 from sg.stages.schedule import BATCH, Task
 
 Report = tuple[int, int, int, str, float]
@@ -47,12 +48,20 @@ class RankRunner:
         if self.control.rank:
             pending += sum(BATCH in task.op.reads for task in own)
         self._add_pending(self.begun, pending)
-        self._dispatcher.submit(Tick(self._route(self.begun, tick.messages), own))
+        self._dispatcher.submit(Tick(self._route(self.begun, tick.messages), own), self.begun)
+        self._dispatcher.release()
         self.begun += 1
 
     def receive(self, tick: int, messages: Messages) -> None:
-        self._dispatcher.submit(Tick(messages, []))
+        self._dispatcher.submit(Tick(messages, []), tick)
         self._add_pending(tick, -len(messages))
+
+    def hold(self, always: bool) -> bool:
+        self._dispatcher.hold()
+        return True
+
+    def release(self) -> None:
+        self._dispatcher.release()
 
     def settled(self) -> int:
         """The first tick that is not settled."""
@@ -64,6 +73,7 @@ class RankRunner:
 
     def finish(self) -> None:
         self._dispatcher.wait_until(lambda: not self._dispatcher.open_ticks)
+        self.job.overlap.after_stages()
         self.job.require_finite_weights(
             [stage for stage in range(len(self._owners)) if self._is_own(stage)], self.begun
         )
@@ -100,7 +110,7 @@ class RankRunner:
             by_rank[self._owners[key[1]]][key] = message
         kept = by_rank.pop(self.control.rank, {})
         for rank, theirs in by_rank.items():
-            self._send(rank, "messages", tick, theirs)
+            self._send(rank, "messages", tick, portable(theirs, stored=False))
         return kept
 
     def _add_pending(self, tick: int, change: int) -> None:

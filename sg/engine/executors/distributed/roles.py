@@ -9,9 +9,8 @@ from collections import defaultdict
 from typing import Any
 
 from sg.engine.executors.distributed.rank_runner import RankRunner, Report
-from sg.engine.job import Job, Tick
+from sg.engine.job import Job
 from sg.errors import StageError
-from sg.randomness import GENERATOR_LOCK
 from sg.stages.schedule import Op, Task
 
 _UPDATES = ("messages", "progress", "settled")
@@ -22,13 +21,14 @@ class Leader:
         self._runner, self._job, self._control = runner, runner.job, runner.control
         self._longest_wait, self._stopped = delay, stopped
         self._settled_at = [runner.begun] * self._control.size
-        self._settled = runner.begun
+        self._settled = self._reported = runner.begun
         self._reports: dict[int, list[Report]] = defaultdict(list)
         self._own_stop, self._job.feed.stop = self._job.feed.stop, self._stops
 
     def run(self) -> bool:
         """Returns whether any rank asked to stop."""
         runner, control = self._runner, self._control
+        self._job.overlap.begin(self._job.feed, self._job.on_step is not None)
         while self._start_tick():
             # This bounds every queue on every rank: the batches that the delay hides, and two for each rank.
             while runner.begun - self._settled > self._longest_wait + 2 * control.size or control.has(
@@ -36,9 +36,9 @@ class Leader:
             ):
                 self._handle_update()
         control.broadcast("last")
-        while self._settled < runner.begun:
-            self._handle_update()
+        self.drain()
         runner.finish()
+        self._report()
         for peer in control.peers:
             _add_spans(self._job, *control.receive("finished", sender=peer).content)
         reports = [report for tick in sorted(self._reports) for report in self._reports[tick]]
@@ -47,13 +47,24 @@ class Leader:
         _keep(self._job, reports)
         return self._stopped
 
+    def busy(self) -> bool:
+        return self._settled < self._runner.begun
+
+    def hold(self, always: bool) -> bool:
+        return self._runner.hold(always)
+
+    def drain(self) -> None:
+        self._runner.release()
+        while self.busy():
+            self._handle_update()
+
     def _stops(self) -> bool:
         self._stopped = self._stopped or bool(self._own_stop and self._own_stop())
         return self._stopped
 
     def _start_tick(self) -> bool:
-        with GENERATOR_LOCK:  # the data may use the generator that a stage has just seeded
-            tick = self._job.next_tick(None)
+        job = self._job
+        tick = job.overlap.next_tick(job.feed, self, job.on_step and self._report)
         if tick is None:
             return False
         waits = (max(task.op.lag, task.op.slack or 0) for task in tick.tasks)
@@ -72,29 +83,56 @@ class Leader:
         self._stopped |= stop
         for report in reports:
             self._reports[report[0]].append(report)
-        while self._settled < min(self._settled_at):
-            self._settled += 1
-            if self._job.on_step is not None:
-                metrics = defaultdict(list)
-                for *_, name, value in sorted(self._reports[self._settled - 1], key=lambda each: each[:3]):
-                    metrics[name].append(value)
-                self._job.on_step(self._settled, dict(metrics))
+        self._settled = min(self._settled_at)
+
+    def _report(self) -> None:
+        for step in range(self._reported, self._settled):
+            metrics = defaultdict(list)
+            for *_, name, value in sorted(self._reports[step], key=lambda each: each[:3]):
+                metrics[name].append(value)
+            self._job.report_step(dict(metrics))
+        self._reported = self._settled
+
+
+class _Follower:
+    def __init__(self, runner: RankRunner) -> None:
+        self._runner, self._job, self._control = runner, runner.job, runner.control
+        self._reported = runner.begun
+        self.hold = runner.hold
+
+    def run(self) -> None:
+        overlap, feed = self._job.overlap, self._job.feed
+        overlap.begin(feed, has_callback=False)
+        while self._handle("tick", "last") != "last":
+            pass
+        self.drain()
+
+    def busy(self) -> bool:
+        return self._reported < self._runner.begun
+
+    def drain(self) -> None:
+        self._runner.release()
+        while self.busy():
+            self._handle()
+
+    def _handle(self, *more: str) -> str:
+        runner, feed, overlap = self._runner, self._job.feed, self._job.overlap
+        _, kind, content = self._control.receive("messages", "progress", *more)
+        if kind == "tick":
+            overlap.call(feed.read_rate, self, overlap.before_batch(self), "lr_schedule")
+            runner.begin(feed.tick(None))
+        elif kind == "messages":
+            runner.receive(*content)
+        if (settled := runner.settled()) > self._reported:
+            self._reported = settled
+            self._control.post(0, "settled", settled, runner.new_reports(), bool(feed.stop and feed.stop()))
+        return kind
 
 
 def follow(runner: RankRunner) -> bool:
     """Returns whether any rank asked to stop."""
     job, control = runner.job, runner.control
-    reported, saw_last = runner.begun, False
-    while not saw_last or reported < runner.begun:
-        _, kind, content = control.receive("tick", "last", "messages", "progress")
-        if kind == "tick":
-            runner.begin(Tick({}, job.feed.tasks_alone()))
-        elif kind == "messages":
-            runner.receive(*content)
-        saw_last |= kind == "last"
-        if (settled := runner.settled()) > reported:
-            reported = settled
-            control.post(0, "settled", settled, runner.new_reports(), bool(job.feed.stop and job.feed.stop()))
+    _Follower(runner).run()
     runner.finish()
     control.post(0, "finished", _spans(job))
     reports, stopped, data_error = control.receive("end").content

@@ -8,7 +8,6 @@ import torch
 from sg.engine.executors.base import Executor
 from sg.engine.executors.streams.accumulators import claim_accumulators, renew_foreign_accumulators
 from sg.engine.executors.streams.cuda import Cuda
-from sg.engine.executors.streams.fingerprints import PythonState
 from sg.engine.executors.streams.graphs import Graphs
 from sg.engine.executors.streams.launcher import Launcher
 from sg.engine.executors.streams.stage_streams import StageStreams, spread
@@ -69,15 +68,16 @@ class Streams(Executor):
     def run(self, job: Job) -> None:
         assert self._streams is not None
         # A stage may let go of a tensor from the caller's stream, such as a buffer, while it still reads it.
-        held = [PythonState(worker) for worker in job.workers]
-        if self._graphs is not None:
-            self._graphs.verify(held)
+        held = job.guard.complete().tensors
+        job.overlap.begin(job.feed, job.on_step is not None)
         renew_foreign_accumulators(job.workers)
         with self._streams.open():
             launcher = Launcher(job, self._streams, self._graphs)
-            for batch, tick in enumerate(job.ticks(), job.first_step):
-                launcher.submit(tick, batch)
+            while tick := job.overlap.next_tick(job.feed, launcher, job.on_step and launcher.report):
+                launcher.submit(tick, job.feed.schedule.step - 1)
             launcher.drain()
+            job.overlap.after_stages()
+            launcher.report()
         claim_accumulators(job.workers)
         del held
 

@@ -9,11 +9,12 @@ from dataclasses import dataclass, field
 from sg.engine.executors.forms import form
 from sg.engine.executors.streams.buffers import empty_buffers
 from sg.engine.executors.streams.capture import MetricLog, Report, Slot
-from sg.engine.executors.streams.fingerprints import PythonState
 from sg.engine.executors.streams.op_trace import OpTrace
 from sg.engine.executors.streams.stage_streams import StageStreams
+from sg.engine.guard import Guard
 from sg.engine.job import Job, Messages
 from sg.methods.base import Worker
+from sg.partition.paused import PausedSubmodel
 from sg.stages.schedule import Op, Plan, Task
 from sg.trees import tensors_in
 
@@ -58,41 +59,40 @@ class Graphs:
         self.eager_reasons: dict[int, str] = {}
         self.stale = False
         """Whether the graphs must go. They all go together, once the device is idle."""
-        self.needs_verify = False
-        """Whether Python has run that could have changed what the graphs bake in."""
         self.idle_reason = "no plan and batch shape has yet repeated for long enough"
         self._groups: dict[Hashable, SlotGroup] = {}
-        self._captured_states: dict[int, PythonState] = {}
+        self._captured_at: dict[int, int] = {}
+        """For each captured stage, the guard's count of its changes at that time."""
         self._changes: Counter[int] = Counter()
         self._last_key: Hashable = None
 
     def fall_back(self, stage: int, reason: str) -> None:
+        stages = {stage: reason}
+        if isinstance(self._workers[stage].stage.submodel, PausedSubmodel):
+            # A graph leaves no paused forward pass for an eager stage to resume.
+            others = f"it is one forward pass with stage {stage}, which is eager"
+            stages = dict.fromkeys(range(len(self._workers)), others) | stages
         if stage not in self.eager_reasons:
-            self.eager_reasons[stage] = reason
             log.warning("%s runs without CUDA graphs: %s.", self._workers[stage].stage.name, reason)
-        self.captured.discard(stage)
-        self.stale |= stage in self._captured_states
+        self.eager_reasons = stages | self.eager_reasons
+        self.captured -= stages.keys()
+        self.stale |= not stages.keys().isdisjoint(self._captured_at)
 
-    def hooks_changed(self) -> bool:
-        return any(state.hooks_changed() for state in self._captured_states.values())
-
-    def verify(self, states: Sequence[PythonState] | None = None) -> None:
-        """Notice a changed attribute, a replaced weight or a new hook."""
-        self.needs_verify = False
-        for stage, captured_state in self._captured_states.items():
-            state = states[stage] if states else PythonState(self._workers[stage])
-            if changed := captured_state.difference(state):
+    def verify(self, guard: Guard) -> None:
+        """Call this before each batch, after the guard's check."""
+        for stage, count in self._captured_at.items():
+            if guard.changes_of[stage] != count:
                 self.stale = True
                 self._changes[stage] += 1
                 if self._changes[stage] >= _MAX_CHANGES:
-                    self.fall_back(stage, f"Python-side state keeps changing: {changed}")
+                    self.fall_back(stage, f"Python-side state keeps changing: {guard.last_change[stage]}")
 
     def drop(self) -> None:
         # Left to the garbage collector, an old graph could free scratch memory under a newer one.
         graphs = [graph for group in self._groups.values() for slot in group.slots for graph in slot.graphs]
         for graph in graphs:
             graph.release()
-        self.in_flight, self._groups, self._captured_states = {}, {}, {}
+        self.in_flight, self._groups, self._captured_at = {}, {}, {}
         self._last_key, self.stale = None, False
         if graphs:
             # A pool goes back only when the cache is emptied, and after its last tensor has been freed.
@@ -156,8 +156,7 @@ class Graphs:
             if op.stage in self.eager_reasons:
                 continue
             trace = group.traces[-1][op]
-            if op.stage not in self._captured_states:
-                self._captured_states[op.stage] = PythonState(self._workers[op.stage])
+            self._captured_at.setdefault(op.stage, job.guard.changes_of[op.stage])
             try:
                 if trace.metrics and op not in group.logs:
                     streams.cuda.use(streams.of[op.stage])

@@ -19,6 +19,7 @@ from sg.trees import tensors_in
 
 # How many ticks the host may be ahead, and so how many batches are on the device at once.
 _MIN_LEAD, _MAX_LEAD = 2, 8
+_STEPS_BETWEEN_REPORTS = 32
 
 
 class Launcher:
@@ -29,6 +30,7 @@ class Launcher:
         self._sent: dict[Key, tuple[int, Event]] = {}
         """The writing stage and its event, for each message that comes from another stream."""
         self._deferred: dict[tuple[int, int], list[Task]] = {}
+        self._drained_at = job.first_step
         self._finished: list[InFlightBatch] = []
         self._open_ticks: deque[list[InFlightBatch]] = deque()
         self._metrics: list[tuple[Task, Metrics]] = []
@@ -48,8 +50,7 @@ class Launcher:
             _release(self._open_ticks.popleft())
         slot = None
         if graphs is not None:
-            if graphs.needs_verify or graphs.hooks_changed():
-                graphs.verify()
+            graphs.verify(self._job.guard)
             if graphs.stale:
                 self.drain()
                 graphs.drop()
@@ -69,9 +70,22 @@ class Launcher:
         self._open_ticks.append(self._finished)
         self._finished = []
 
+    def busy(self) -> bool:
+        return bool(self._open_ticks)
+
+    def hold(self, always: bool) -> bool:
+        """The stages' Python runs on this thread, so none is running now."""
+        return True
+
+    def report(self) -> None:
+        """Reading metrics makes the host wait, so `on_step` is called for several steps at a time."""
+        if self._job.feed.schedule.step - self._drained_at >= _STEPS_BETWEEN_REPORTS:
+            self.drain()
+        self._job.report_steps(self._drained_at)
+
     def drain(self) -> None:
         """Queue what was put off, wait for the device, and hand over the metrics and spans."""
-        job = self._job
+        job, self._drained_at = self._job, self._job.feed.schedule.step
         while self._deferred:
             self._flush(next(iter(self._deferred)))
         for key, (writer, _) in list(self._sent.items()):
@@ -195,8 +209,6 @@ class Launcher:
         self._record_stream(inputs, op.stage)
         if tracked is not None and tracked.slot is not None:
             inputs = [self._private_copy(task, tracked.slot, message) for message in inputs]
-        elif self._graphs is not None:
-            self._graphs.needs_verify = True
         if tracked is not None and tracked.traces is not None:
             messages, metrics, tracked.traces[op] = trace_op(self._cuda, job, task, inputs)
         else:

@@ -1,19 +1,17 @@
 """Traces real, eager steps to learn whether a graph could stand in for them."""
 
-import random
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
-import numpy as np
 import torch
 
 from sg.engine.executors.forms import WatchedNumber, form
 from sg.engine.executors.streams.buffers import empty_buffers
 from sg.engine.executors.streams.cuda import Cuda
-from sg.engine.executors.streams.fingerprints import HOOKS, PythonState
 from sg.engine.job import Job, Messages, Metrics
+from sg.python_state.generators import generator_state
 from sg.randomness import generator_states
 from sg.stages.part import Part, seeded_call
 from sg.stages.schedule import Task
@@ -55,7 +53,8 @@ def trace_op(cuda: Cuda, job: Job, task: Task, inputs: Sequence[Any]) -> tuple[M
             yield
         tracer.rng_allowed = False
 
-    before, generators = PythonState(worker), _python_generators()
+    guard, stage = job.guard, task.op.stage
+    changes, generators = guard.changes_of[stage], generator_state()
     with worker.stage.part.settings.seeded_by(recording_rng), tracer:
         messages, metrics = job.compute(Task(task.op, batch_index), inputs)
     trace.metrics = {name: value.dtype for name, value in metrics.items()}
@@ -65,11 +64,12 @@ def trace_op(cuda: Cuda, job: Job, task: Task, inputs: Sequence[Any]) -> tuple[M
         cuda.is_on_device(each) and not each.is_sparse for each in tensors_in((inputs, messages, metrics))
     ):
         trace.eager_reason = "a message holds a sparse tensor, or one on the host"
-    if changed := before.difference(PythonState(worker)):
-        trace.eager_reason = f"it changes Python-side state: {changed}"
-    if generators != _python_generators():
+    guard.poll()
+    if guard.changes_of[stage] != changes:
+        trace.eager_reason = f"it changes Python-side state: {guard.last_change[stage]}"
+    if generators != generator_state():
         trace.eager_reason = "it draws random numbers in Python"
-    trace.eager_reason = _stage_eager_reason(worker.stage) or trace.eager_reason
+    trace.eager_reason = _stage_eager_reason(worker.stage) or trace.eager_reason or guard.obstacle(stage)
     return dict(zip(task.outputs, messages.values(), strict=True)), metrics, trace
 
 
@@ -81,15 +81,7 @@ def _stage_eager_reason(stage: Stage) -> str | None:
             return "a parameter has hooks, which a graph would not call"
         if part.uses_rng.get("backward"):
             return "its backward pass recomputes or draws random numbers"
-        for each in part.module.modules():
-            if any(getattr(each, hooks) for hooks in HOOKS):
-                return f"its {type(each).__name__} has hooks, which a graph would not call"
     return None
-
-
-def _python_generators() -> Hashable:
-    _, keys, *position = np.random.get_state()
-    return random.getstate(), np.asarray(keys).tobytes(), *position
 
 
 class _Tracer(TorchDispatchMode):
