@@ -3,3 +3,6 @@ root: null  # $SG_DATA_ROOT, else the user's cache
 val_size: 5000
 mirror: https://ossci-datasets.s3.amazonaws.com/mnist/
 timeout: 30.0  # seconds of silence that end a download
+crop: 0  # pixels of padding for a random crop of training images
+flip: false  # mirror half of the training images
+normalize: false  # by the mean and deviation of each channel in the training images

@@ -14,6 +14,7 @@ from sg.data.in_memory import TensorSplit
 from sg.data.mnist_family import fashion_mnist, mnist
 from sg.data.random_symbols import symbols
 from sg.data.text_streams import penn_treebank, text_stream
+from sg.data.token_files import tokens
 
 __all__ = [
     "Data",
@@ -34,4 +35,5 @@ __all__ = [
     "text",
     "text_stream",
     "tiny_shakespeare",
+    "tokens",
 ]

@@ -4,6 +4,7 @@ import math
 import zipfile
 from pathlib import Path
 from tokenize import TokenError
+from typing import Literal, get_args
 
 import numpy as np
 import torch
@@ -11,9 +12,11 @@ from einops import rearrange
 from numpy.lib import format as npy
 from torch import Tensor
 
+from sg.data.array_targets import TaskChoice, as_floats, as_targets
+from sg.data.augmentation import with_transforms
 from sg.data.base import Data
-from sg.data.checks import MAX_CLASSES, require_memory
-from sg.data.files import PART_NAMES, Location, existing_path, reading
+from sg.data.checks import require_memory
+from sg.data.files import PART_NAMES, Location, Patterns, existing_path, is_ignored, reading
 from sg.data.in_memory import from_tensors
 from sg.errors import UsageError, unknown
 
@@ -26,20 +29,32 @@ ROLES = {"x": ("x", "train"), "y": ("y", "train")} | {
     for key in (f"{role}_{name}", f"{name}_{role}")
 }
 CHANNEL_COUNTS = (1, 3, 4)
+ChannelChoice = Literal["auto", "first", "last", "by_dtype"]
 
 
-def npz(path: Location, val_size: int | None = None) -> Data:
-    """Arrays x and y, and optionally x_val, y_val, x_test and y_test. Float targets mean regression."""
+def npz(
+    path: Location,
+    val_size: int | None = None,
+    task: TaskChoice = "auto",
+    channels: ChannelChoice = "auto",
+    ignore: Patterns = None,
+    crop: int = 0,
+    flip: bool = False,
+    normalize: bool = False,
+) -> Data:
+    """Arrays x and y, and optionally x_val, y_val, x_test and y_test."""
+    for key, value, choices in (("task", task, TaskChoice), ("channels", channels, ChannelChoice)):
+        if value not in get_args(choices):
+            raise unknown(f"data.{key}", str(value), get_args(choices))
     source = existing_path(path)
-    inputs, targets = _sort_arrays(source, read_npz(source))
-    xs = {part: _as_inputs(f"The {part} inputs in {source}", x) for part, x in inputs.items()}
-    ys, num_outputs = _as_targets(source, targets)
+    inputs, targets = _sort_arrays(source, read_npz(source), ignore)
+    xs = {part: _as_inputs(f"The {part} inputs in {source}", x, channels) for part, x in inputs.items()}
+    ys, num_outputs = as_targets(source, targets, task)
     parts = {part: (xs[part], ys[part]) for part in xs}
-    for part, samples in parts.items():
-        for role, tensor, reference in zip("xy", samples, parts["train"], strict=True):
-            if (tensor.shape[1:], tensor.dtype) != (reference.shape[1:], reference.dtype):
-                raise UsageError(f"In {source}, {role}_{part} and {role}_train differ in shape or in type.")
-    return from_tensors(
+    for part, x in xs.items():
+        if (x.shape[1:], x.dtype) != (xs["train"].shape[1:], xs["train"].dtype):
+            raise UsageError(f"In {source}, x_{part} and x_train differ in shape or in type.")
+    data = from_tensors(
         source.stem,
         parts["train"],
         val=parts.get("val"),
@@ -47,6 +62,7 @@ def npz(path: Location, val_size: int | None = None) -> Data:
         val_size=val_size,
         num_outputs=num_outputs,
     )
+    return with_transforms(data, crop, flip, normalize)
 
 
 def read_npz(path: Path) -> dict[str, np.ndarray]:
@@ -72,7 +88,7 @@ def read_npz(path: Path) -> dict[str, np.ndarray]:
 
 
 def _sort_arrays(
-    path: Path, arrays: dict[str, np.ndarray]
+    path: Path, arrays: dict[str, np.ndarray], ignore: Patterns
 ) -> tuple[dict[str, np.ndarray], dict[str, np.ndarray]]:
     found: dict[str, dict[str, np.ndarray]] = {"x": {}, "y": {}}
     for key, array in arrays.items():
@@ -80,13 +96,16 @@ def _sort_arrays(
             role, part = ROLES[key.lower()]
             if found[role].setdefault(part, array) is not array:
                 raise UsageError(f"{path} holds two arrays for {role}_{part}. Keep one.")
-        elif key.lower().startswith(("x_", "y_")):
-            raise unknown(f"array in {path}:", key, ROLES)
     inputs, targets = found["x"], found["y"]
     if "train" not in inputs or inputs.keys() != targets.keys():
         raise UsageError(
             f"{path} must hold x and y, and may hold the pairs x_val, y_val and x_test, y_test. "
             f"It holds: {', '.join(arrays) or 'nothing'}."
+        )
+    if unused := [key for key in arrays if key.lower() not in ROLES and not is_ignored(key, ignore)]:
+        raise UsageError(
+            f"{path} holds arrays with unknown names: {', '.join(unused)}. Name them x_val, y_val, x_test or "
+            f"y_test, or leave them out with 'data.ignore=[{','.join(unused)}]'."
         )
     for part, x in inputs.items():
         y = targets[part]
@@ -97,43 +116,29 @@ def _sort_arrays(
     return inputs, targets
 
 
-def _as_floats(what: str, array: np.ndarray) -> Tensor:
-    if array.dtype.kind not in "biuf":
-        raise UsageError(f"{what} must be real numbers, not {array.dtype}.")
-    values = torch.from_numpy(np.ascontiguousarray(array, dtype=np.float32))
-    if not values.isfinite().all():
-        raise UsageError(
-            f"{what} hold NaN or infinity, first in row {int((~values.isfinite()).nonzero()[0, 0])}."
-        )
-    return rearrange(values, "n -> n 1") if values.ndim == 1 else values
-
-
-def _as_inputs(what: str, x: np.ndarray) -> Tensor:
-    if x.dtype != np.uint8 or x.ndim not in (3, 4):
-        return _as_floats(what, x)
-    if x.ndim == 3:
+def _as_inputs(what: str, x: np.ndarray, channels: ChannelChoice) -> Tensor:
+    if x.ndim == 4:
+        if _has_channels_last(what, x, channels):
+            x = rearrange(x, "n h w c -> n c h w")
+    elif channels in ("first", "last"):
+        raise UsageError(f"data.channels={channels} needs four axes. {what} have the shape {x.shape}.")
+    elif x.ndim == 3 and x.dtype == np.uint8:
         x = rearrange(x, "n h w -> n 1 h w")
-    elif x.shape[3] in CHANNEL_COUNTS and x.shape[1] not in CHANNEL_COUNTS:
-        x = rearrange(x, "n h w c -> n c h w")
-    return torch.from_numpy(x)
+    return torch.from_numpy(x) if x.ndim == 4 and x.dtype == np.uint8 else as_floats(what, x)
 
 
-def _as_targets(path: Path, targets: dict[str, np.ndarray]) -> tuple[dict[str, Tensor], int]:
-    kinds = {"i" if y.dtype.kind in "biu" else y.dtype.kind for y in targets.values()}
-    if len(kinds) > 1 or not kinds <= set("ifUS"):
-        raise UsageError(f"The targets in {path} must be all whole numbers, all strings or all floats.")
-    if kinds == {"f"}:
-        ys = {part: _as_floats(f"The {part} targets in {path}", y).flatten(1) for part, y in targets.items()}
-        return ys, ys["train"].shape[1]
-    if any(y.size != len(y) for y in targets.values()):
-        raise UsageError(f"{path} must hold one class label for each sample, or floats for regression.")
-    labels = np.concatenate([y.ravel() for y in targets.values()])
-    if kinds != {"i"}:
-        labels = np.unique(labels, return_inverse=True)[1]
-    if labels.min() < 0 or labels.max() >= MAX_CLASSES:
+def _has_channels_last(what: str, x: np.ndarray, channels: ChannelChoice) -> bool:
+    _, first, middle, last = x.shape
+    if channels == "by_dtype":
+        return x.dtype == np.uint8 and last in CHANNEL_COUNTS and first not in CHANNEL_COUNTS
+    if channels != "auto":
+        return channels == "last"
+    # An axis may be the channels if it has a usual number of them, or if it leaves a square image.
+    may_be_first = first in CHANNEL_COUNTS or middle == last
+    may_be_last = last in CHANNEL_COUNTS or first == middle
+    if may_be_first == may_be_last:
         raise UsageError(
-            f"The class labels in {path} run from {labels.min()} to {labels.max()}, but must be from 0 to "
-            f"{MAX_CLASSES - 1:,}. For regression, save them as floats."
+            f"{what} have the shape {x.shape}, which does not show the axis of their channels. "
+            "Set data.channels=first (NCHW) or data.channels=last (NHWC)."
         )
-    pieces = torch.from_numpy(labels.astype(np.int64)).split([len(y) for y in targets.values()])
-    return dict(zip(targets, pieces, strict=True)), int(labels.max()) + 1
+    return may_be_last

@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 
 from sg.data.base import Data, private_generator
-from sg.data.checks import require_integer, require_memory
+from sg.data.checks import require_boolean, require_integer, require_memory
 from sg.data.in_memory import Samples, from_tensors
 from sg.errors import UsageError
 
@@ -22,8 +22,7 @@ def hyperplane(
     require_integer("data.seed", seed, 0)
     if not isinstance(noise, int | float) or not 0 <= noise <= 0.5:
         raise UsageError(f"data.noise must be from 0 to 0.5, not {noise!r}.")
-    if not isinstance(one_hot, bool):
-        raise UsageError(f"data.one_hot must be true or false, not {one_hot!r}.")
+    require_boolean("data.one_hot", one_hot)
     require_memory(f"Drawing {samples:,} points for each split", 3 * 4 * samples * (dimensions + 2))
     generator = private_generator("hyperplane", seed)
     normal = torch.randn(dimensions, generator=generator)

@@ -1,10 +1,11 @@
 """What the training loop sees of a data set, and the rules that all data sets share."""
 
 import hashlib
+import random
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import count
+from itertools import count, pairwise
 from typing import Any, Literal, get_args
 
 import torch
@@ -19,6 +20,7 @@ Unit = Literal["character", "token", "word"]
 Batch = tuple[Any, Tensor]
 Device = torch.device | str
 CPU = torch.device("cpu")
+SAMPLED_PLACES = 256  # they all miss a changed tenth with a chance of 2e-12
 
 
 class Split(ABC):
@@ -66,6 +68,7 @@ class Data:
     test: Split | None
     fingerprint: str  # changes with the contents, so that a resume on other data can be refused
     unit: Unit = "token"  # what one label of language data is, and so what its scores are per
+    tokenizer: Any = None  # the Hugging Face tokeniser whose ids the samples are
 
     def __post_init__(self) -> None:
         if self.task not in get_args(Task):
@@ -78,6 +81,12 @@ def private_generator(*key: object) -> torch.Generator:
     return torch.Generator().manual_seed(derive_seed(*key))
 
 
+def sent_to(device: torch.device, tensor: Tensor) -> Tensor:
+    """A CPU tensor on `device`, without waiting for a GPU's queue."""
+    on_gpu = device.type == "cuda"
+    return (tensor.pin_memory() if on_gpu else tensor).to(device, non_blocking=on_gpu)
+
+
 def shuffled_indices(
     size: int, batch_size: int, seed: int, start: int, device: torch.device = CPU
 ) -> Iterator[tuple[int, Tensor]]:
@@ -86,9 +95,7 @@ def shuffled_indices(
     first_epoch, skipped = divmod(start, batches_per_epoch)
     for epoch in count(first_epoch):
         order = torch.randperm(size, generator=private_generator("batch order", seed, epoch))
-        if device.type == "cuda":
-            order = order.pin_memory()
-        order = order.to(device, non_blocking=device.type == "cuda")
+        order = sent_to(device, order)
         for batch in range(skipped, batches_per_epoch):
             yield epoch, order[batch * batch_size : (batch + 1) * batch_size]
         skipped = 0
@@ -101,6 +108,14 @@ def hold_out(size: int, val_size: int | None) -> tuple[Tensor, Tensor]:
     require_integer(f"With {size} training samples, data.val_size", val_size, 0, size - 1)
     order = torch.randperm(size, generator=private_generator("held out"))
     return order[val_size:].sort().values, order[:val_size].sort().values
+
+
+def sample_places(size: int) -> list[int]:
+    """A place in each of 256 equal parts of range(size), always the same. A fixed stride misses patterns."""
+    parts = min(size, SAMPLED_PLACES)
+    generator = random.Random(0)  # Python keeps the sequence of random() from version to version
+    edges = [part * size // parts for part in range(parts + 1)]
+    return [low + int(generator.random() * (high - low)) for low, high in pairwise(edges)]
 
 
 def fingerprint(*parts: object) -> str:

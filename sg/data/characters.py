@@ -1,6 +1,5 @@
 """Character-level language modelling on text files."""
 
-import unicodedata
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
@@ -10,22 +9,14 @@ from einops import rearrange
 from torch import Tensor
 
 from sg.data.base import Batch, Data, Split, fingerprint, shuffled_indices
-from sg.data.checks import require_integer, require_memory
+from sg.data.checks import require_integer
+from sg.data.corpus import corpus_files, cut_missing_parts, read_text, require_windows
 from sg.data.download import download
-from sg.data.files import (
-    Location,
-    download_folder,
-    existing_path,
-    md5,
-    reading,
-    search_folders,
-    split_paths,
-)
+from sg.data.files import Location, Patterns, download_folder, existing_path, md5, search_folders
 from sg.errors import UsageError
 from sg.randomness import derive_seed
 
 SHAKESPEARE_MD5 = "6fb458f1232090904fb40fe944165e91"
-BYTES_PER_CHARACTER = 16  # at the peak of loading
 
 
 class TextSplit(Split):
@@ -59,12 +50,16 @@ class TextSplit(Split):
         return windows[:, :-1].long(), windows[:, 1:].long()
 
 
-def text(path: Location, context: int = 128, val_fraction: float = 0.05, test_fraction: float = 0.05) -> Data:
+def text(
+    path: Location,
+    context: int = 128,
+    val_fraction: float = 0.05,
+    test_fraction: float = 0.05,
+    ignore: Patterns = None,
+) -> Data:
     """A UTF-8 file, or a folder of train, valid and test files. A missing part is cut from the text's end."""
     source = existing_path(path)
-    files = split_paths(source, Path.is_file) if source.is_dir() else {"train": source}
-    if "train" not in files:
-        raise UsageError(f"{source} has no training file. Name one like train.txt, or give a file's path.")
+    files = corpus_files(source, ignore)
     return from_text_files(source.resolve().stem, files, context, val_fraction, test_fraction)
 
 
@@ -91,35 +86,9 @@ def tiny_shakespeare(
 
 def _is_shakespeare(path: Path) -> bool:
     try:
-        return md5(_read(path).encode()) == SHAKESPEARE_MD5
+        return md5(read_text(path).encode()) == SHAKESPEARE_MD5
     except UsageError:
         return False
-
-
-def _read(path: Path) -> str:
-    with reading(path):
-        require_memory(f"Reading {path}", BYTES_PER_CHARACTER * path.stat().st_size)
-        try:
-            return unicodedata.normalize("NFC", path.read_text(encoding="utf-8-sig"))
-        except UnicodeDecodeError as error:
-            raise UsageError(f"{path} is not UTF-8 text (byte {error.start}). Save it as UTF-8.") from error
-
-
-def _cut_missing_parts(texts: dict[str, str], val_fraction: float, test_fraction: float) -> None:
-    fractions = {"test": test_fraction, "val": val_fraction}
-    if (
-        not all(isinstance(f, int | float) and f >= 0 for f in fractions.values())
-        or sum(fractions.values()) >= 1
-    ):
-        raise UsageError(
-            "data.val_fraction and data.test_fraction must be at least 0 and add up to less than 1, "
-            f"not {val_fraction!r} and {test_fraction!r}."
-        )
-    length = len(texts["train"])
-    for part, fraction in fractions.items():
-        if part not in texts and fraction:
-            cut = len(texts["train"]) - int(fraction * length)
-            texts["train"], texts[part] = texts["train"][:cut], texts["train"][cut:]
 
 
 def from_text_files(
@@ -131,14 +100,9 @@ def from_text_files(
     prepare: Callable[[str], str] = str,
 ) -> Data:
     require_integer("data.context", context, 1)
-    texts = {part: prepare(_read(path)) for part, path in files.items()}
-    _cut_missing_parts(texts, val_fraction, test_fraction)
-    for part, characters in texts.items():
-        if len(characters) <= context:
-            raise UsageError(
-                f"The {part} part of {files.get(part, files['train'])} has {len(characters)} characters, but "
-                f"data.context={context} needs {context + 1}. Lower data.context, or give more text."
-            )
+    texts = {part: prepare(read_text(path)) for part, path in files.items()}
+    cut_missing_parts(texts, val_fraction, test_fraction)
+    require_windows(texts, files, context, "characters")
     vocabulary = "".join(sorted(set().union(*texts.values())))
     token_of = np.zeros(ord(vocabulary[-1]) + 1, dtype=np.int32)
     token_of[_code_points(vocabulary)] = np.arange(len(vocabulary))

@@ -18,6 +18,11 @@ def require_integer(what: str, value: object, low: int, high: int | None = None)
         raise UsageError(f"{what} must be a whole number {allowed}, not {value!r}.")
 
 
+def require_boolean(what: str, value: object) -> None:
+    if not isinstance(value, bool):
+        raise UsageError(f"{what} must be true or false, not {value!r}.")
+
+
 def require_memory(what: str, size: int) -> None:
     """Refuse `size` bytes before they are allocated."""
     limit = psutil.virtual_memory().total // 2

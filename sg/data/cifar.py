@@ -6,6 +6,7 @@ from pathlib import Path, PurePosixPath
 
 import torch
 
+from sg.data.augmentation import with_transforms
 from sg.data.base import Data
 from sg.data.checks import non_standard_name
 from sg.data.cifar_formats import MAX_BATCH_BYTES, parse_batch
@@ -24,6 +25,9 @@ def cifar10(
     val_size: int = 5000,
     mirror: str = "https://www.cs.toronto.edu/~kriz/",
     timeout: float = 30,
+    crop: int = 0,
+    flip: bool = False,
+    normalize: bool = False,
 ) -> Data:
     """Colour photographs of ten classes, 32 x 32 (Krizhevsky 2009)."""
     source = next(_sources(root), None) or download(
@@ -39,7 +43,8 @@ def cifar10(
     images, labels = (torch.cat(parts) for parts in zip(*train, strict=True))
     is_balanced = labels.bincount().tolist() == [5000] * 10 and test[1].bincount().tolist() == [1000] * 10
     name = "CIFAR-10" if is_balanced else non_standard_name("CIFAR-10", source)
-    return from_tensors(name, (images, labels), test=test, val_size=val_size, num_outputs=10)
+    data = from_tensors(name, (images, labels), test=test, val_size=val_size, num_outputs=10)
+    return with_transforms(data, crop, flip, normalize)
 
 
 def _sources(root: Location | None) -> Iterator[Path]:

@@ -13,6 +13,7 @@ from PIL import Image
 from tqdm import tqdm
 
 from sg.data.arrays import read_npz
+from sg.data.augmentation import with_transforms
 from sg.data.base import Data
 from sg.data.files import Location, cache_folder, file_md5, reading, search_folders, written_atomically
 from sg.data.in_memory import from_tensors
@@ -23,7 +24,13 @@ MEMBER = re.compile(r"(?:^|/)(train|test)/(\d+)_(\d)\.jpg$")
 MAX_MEMBER_BYTES = 2**20
 
 
-def cifar10_jpeg(root: Location | None = None, val_size: int = 5000) -> Data:
+def cifar10_jpeg(
+    root: Location | None = None,
+    val_size: int = 5000,
+    crop: int = 0,
+    flip: bool = False,
+    normalize: bool = False,
+) -> Data:
     """Good for comparing methods with each other, but not with published CIFAR-10 results."""
     candidates = [folder / ARCHIVE for folder in search_folders(root, "cifar10-jpeg", "cifar10_jpeg")]
     archive = next(filter(Path.is_file, candidates), None)
@@ -31,7 +38,8 @@ def cifar10_jpeg(root: Location | None = None, val_size: int = 5000) -> Data:
         raise UsageError(f"{candidates[0]} does not exist, and is never downloaded. Use data=cifar10.")
     arrays = {key: torch.from_numpy(array) for key, array in _decode_once(archive).items()}
     train, test = ((arrays[f"x_{part}"], arrays[f"y_{part}"]) for part in ("train", "test"))
-    return from_tensors("CIFAR-10 (JPEG copy)", train, test=test, val_size=val_size, num_outputs=10)
+    data = from_tensors("CIFAR-10 (JPEG copy)", train, test=test, val_size=val_size, num_outputs=10)
+    return with_transforms(data, crop, flip, normalize)
 
 
 def _decode_once(archive: Path) -> dict[str, np.ndarray]:

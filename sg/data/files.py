@@ -9,8 +9,9 @@ import tarfile
 import uuid
 import zipfile
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from fnmatch import fnmatchcase
 from io import BufferedIOBase
 from pathlib import Path
 
@@ -19,6 +20,7 @@ import platformdirs
 from sg.errors import UsageError
 
 Location = str | os.PathLike[str]
+Patterns = str | Sequence[str] | None  # of names, with * and ?
 
 PART_NAMES = {
     "train": {"train", "training"},
@@ -81,6 +83,20 @@ def split_paths(folder: Path, is_wanted: Callable[[Path], bool]) -> dict[str, Pa
                 f"Both {found[parts[0]]} and {path.name} could be the {parts[0]} part. Keep one."
             )
     return found
+
+
+def is_ignored(name: str, ignore: Patterns) -> bool:
+    patterns = [ignore] if isinstance(ignore, str) else ignore or []
+    return any(fnmatchcase(name.lower(), str(pattern).lower()) for pattern in patterns)
+
+
+def require_ignored(unused: Iterable[Path], ignore: Patterns, problem: str) -> None:
+    """Nothing that could be data is left out, unless the user says so."""
+    if left := [path for path in unused if not is_ignored(path.name, ignore)]:
+        more = f" (and {len(left) - 1:,} more)" if len(left) > 1 else ""
+        raise UsageError(
+            f"{left[0]}{more} {problem}, or leave it out with data.ignore, a list of names or patterns."
+        )
 
 
 def plain_or_gzipped(path: Path) -> Path | None:

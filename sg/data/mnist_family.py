@@ -7,6 +7,7 @@ from pathlib import Path
 from einops import rearrange
 from torch import Tensor
 
+from sg.data.augmentation import with_transforms
 from sg.data.base import Data
 from sg.data.checks import non_standard_name
 from sg.data.download import download
@@ -73,9 +74,13 @@ def mnist(
     val_size: int = 5000,
     mirror: str = "https://ossci-datasets.s3.amazonaws.com/mnist/",
     timeout: float = 30,
+    crop: int = 0,
+    flip: bool = False,
+    normalize: bool = False,
 ) -> Data:
     """Handwritten digits, 28 x 28 (LeCun and Cortes)."""
-    return _load(MNIST, FASHION_MNIST, root, val_size, mirror, timeout)
+    data = _load(MNIST, FASHION_MNIST, root, val_size, mirror, timeout)
+    return with_transforms(data, crop, flip, normalize)
 
 
 def fashion_mnist(
@@ -83,9 +88,13 @@ def fashion_mnist(
     val_size: int = 5000,
     mirror: str = "http://fashion-mnist.s3-website.eu-central-1.amazonaws.com/",
     timeout: float = 30,
+    crop: int = 0,
+    flip: bool = False,
+    normalize: bool = False,
 ) -> Data:
     """Articles of clothing, 28 x 28 (Zalando Research)."""
-    return _load(FASHION_MNIST, MNIST, root, val_size, mirror, timeout)
+    data = _load(FASHION_MNIST, MNIST, root, val_size, mirror, timeout)
+    return with_transforms(data, crop, flip, normalize)
 
 
 def _load(

@@ -10,13 +10,14 @@ import torch
 from torch import Tensor
 from torch.utils.data import Dataset, IterableDataset
 
-from sg.data.base import Batch, Split, shuffled_indices
+from sg.data.base import Batch, Split, sample_places, shuffled_indices
 from sg.data.loading import Loading, seeded_libraries
 from sg.errors import UsageError
 from sg.randomness import derive_seed
 
 SHUFFLE_BUFFER = 1024
 PROBED_SAMPLES = 8
+SURVEYED_PREFIX = 2**16  # an iterable cannot skip, so a longer one would delay every start
 
 
 class MapSplit(Split):
@@ -33,6 +34,11 @@ class MapSplit(Split):
         """A few samples, the same in every run."""
         spread = self.indices[:: -(-len(self) // PROBED_SAMPLES)]
         return self._batches[("probe",), spread.tolist()]
+
+    def survey(self, draw: int = 0) -> Iterator[Batch]:
+        """Small batches from all over the split. Another `draw` gives them other random numbers."""
+        for step, indices in enumerate(self.indices[sample_places(len(self))].split(PROBED_SAMPLES)):
+            yield self._batches[("survey", draw, step), indices.tolist()]
 
     def _training_batches(
         self, batch_size: int, seed: int, start: int, device: torch.device
@@ -73,6 +79,16 @@ class IterableSplit(Split):
     def probe(self) -> Batch:
         """A few samples, the same in every run."""
         return next(iter(_OrderedBatches(self, PROBED_SAMPLES)))
+
+    def survey(self) -> list[Batch]:
+        """Small batches from all over the split or, if it is long, from all over its beginning."""
+        length = min(len(self), SURVEYED_PREFIX)
+        places = set(sample_places(length))
+        with seeded_libraries("survey"):
+            samples = (
+                sample for place, sample in enumerate(islice(self.samples(), length)) if place in places
+            )
+            return [self.loading.collate([first, *islice(samples, PROBED_SAMPLES - 1)]) for first in samples]
 
     def samples(self) -> Iterator[Any]:
         """One pass, which fails unless it has the length that the epochs are counted by."""

@@ -14,7 +14,7 @@ from sg.data.base import Batch, Data, Split, fingerprint
 from sg.data.characters import TextSplit, from_text_files, text, tiny_shakespeare
 from sg.data.checks import non_standard_name
 from sg.data.download import download
-from sg.data.files import Location, download_folder, file_md5, search_folders
+from sg.data.files import Location, Patterns, download_folder, file_md5, search_folders
 from sg.randomness import derive_seed
 
 # Evaluation starts each passage from the initial state, so passages are long enough for that not to matter.
@@ -51,9 +51,10 @@ def text_stream(
     context: int = 40,
     val_fraction: float = 0.05,
     test_fraction: float = 0.05,
+    ignore: Patterns = None,
 ) -> Data:
     """What `text` reads from `path` or, without one, tiny Shakespeare."""
-    source = partial(tiny_shakespeare, root) if path is None else partial(text, path)
+    source = partial(tiny_shakespeare, root) if path is None else partial(text, path, ignore=ignore)
     return _streamed(source(context, val_fraction, test_fraction))
 
 

@@ -99,7 +99,22 @@ class Removed(Change):
             _put(settings, self.key, ABSENT)
 
 
-CHANGES: list[Change] = []
+CHANGES: list[Change] = [
+    *(
+        Added(f"data/{file}", key, old=off, new=off)
+        for file in ("digits", "mnist", "fashion_mnist", "cifar10", "cifar10_jpeg", "npz", "image_folder")
+        for key, off in (("crop", 0), ("flip", False), ("normalize", False))
+    ),
+    *(
+        Added(f"data/{file}", "ignore", old="*", new=None)
+        for file in ("npz", "image_folder", "text", "text_stream")
+    ),
+    Added("data/npz", "task", old="by_dtype", new="auto"),
+    Added("data/npz", "channels", old="by_dtype", new="auto"),
+    Added("data/image_folder", "background", old=None, new="white"),
+    Added("data/image_folder", "bit_depth", old=16, new=None),
+    Added("data/dataset", "val_from", old="train", new=None),
+]
 
 
 def latest_revision() -> int:

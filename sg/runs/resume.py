@@ -86,7 +86,7 @@ def differences(
 
 
 def require_same_data(fingerprint: str, record: dict[str, Any], folder: Path) -> None:
-    if fingerprint != record["data_fingerprint"]:
+    if not fingerprint.endswith(record["data_fingerprint"]):  # 0.1.0 stored only the end of a Dataset's
         raise UsageError(
             f"{folder} holds a run on other data: the contents of 'data' have changed. "
             "Restore the data, or choose another out_dir."

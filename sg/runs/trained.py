@@ -37,7 +37,7 @@ def load_trained(path: str | Path, data: "Data | None" = None) -> Trained:
     config: Any = SimpleNamespace(**record["config"])
     if data is None:
         data = build_data(config)
-    if data.fingerprint != record["data_fingerprint"]:
+    if not data.fingerprint.endswith(record["data_fingerprint"]):
         raise UsageError(f"The run in {folder.path} was trained on other data than this {data.name}.")
     model = build_model(config, data)
 

@@ -14,6 +14,7 @@ from torch.utils.data import Dataset, IterableDataset, TensorDataset
 
 from sg.data import TensorSplit, digits, from_datasets
 from sg.data.characters import TextSplit
+from sg.data.token_split import TokenSplit
 from sg.errors import UsageError
 from sg.randomness import GENERATOR_LOCK
 
@@ -47,6 +48,7 @@ def streamed(dataset, **options):
 SPLITS = {
     "tensors": lambda: TensorSplit(torch.arange(SIZE).float()[:, None], torch.arange(SIZE)),
     "text": lambda: TextSplit(torch.arange(SIZE + 1, dtype=torch.int32), 1, ""),
+    "tokens": lambda: TokenSplit(np.arange(SIZE + 1), 1, SIZE + 1, None),
     "map": lambda: streamed(Mapped()),
     "iterable": lambda: streamed(Iterated()),
 }
@@ -136,9 +138,12 @@ def test_a_failing_dataset_raises(workers, raised, seen):
             raise raised
         return augmented(index)
 
+    dataset = Mapped()
+    split = streamed(dataset, num_workers=workers)
+    dataset.sample = sample
     before = set(multiprocessing.active_children())
     with pytest.raises(seen):
-        list(streamed(Mapped(sample), num_workers=workers).evaluation_batches(4))
+        list(split.evaluation_batches(4))
     assert set(multiprocessing.active_children()) <= before
 
 
@@ -178,6 +183,12 @@ def test_nested_inputs_keep_their_form_and_floats_mean_regression():
     ("dataset", "options", "message"),
     [
         (Mapped(), {}, "Set data.num_outputs"),
+        (Mapped(), {"collate_fn": "no_such_module.pad"}, "data.collate_fn: cannot import"),
+        (Mapped(), {"collate_fn": "math.pi"}, "must be a function"),
+        (Mapped(), {"val_size": 3}, "data.val_from"),
+        (Mapped(), {"val_from": [augmented(0)]}, "same order"),
+        (Mapped(), {"val_from": [augmented(0)] * SIZE}, "same order"),
+        (Mapped(), {"val_from": Mapped(), "val": Mapped()}, "no data.val"),
         (Mapped(), {"num_outputs": 5}, "allows 0 to 4"),
         (Mapped(), {"val_size": SIZE}, "from 0 to 21"),
         (Mapped(lambda i: torch.ones(3)), {}, "pair"),
@@ -200,6 +211,36 @@ def test_streamed_validation_is_disjoint_and_the_fingerprint_follows_the_content
     train, val = (next(split.evaluation_batches(40))[1].tolist() for split in (data.train, data.val))
     assert len(val) == 4 and sorted(train + val) == list(range(40))
     assert data.fingerprint == load(0).fingerprint != load(1).fingerprint
+
+
+@pytest.mark.parametrize("draw", [lambda: torch.rand(()), random.random, np.random.default_rng(0).random])
+def test_validation_samples_are_never_augmented(draw):
+    flipped = Mapped(lambda i: (torch.tensor([i, -1.0 if draw() < 0.5 else 1.0]), i))
+    with pytest.raises(UsageError, match="other values each time"):
+        from_datasets(flipped, num_outputs=SIZE, val_size=10)
+    plain = Mapped(lambda i: (torch.tensor([i, 1.0]), i))
+    data = from_datasets(flipped, num_outputs=SIZE, val_size=10, val_from=plain)
+    (train, kept), (val, held) = (next(split.evaluation_batches(SIZE)) for split in (data.train, data.val))
+    assert set(train[:, 1].tolist()) == {-1, 1} and set(val[:, 1].tolist()) == {1}
+    assert sorted([*kept.tolist(), *held.tolist()]) == list(range(SIZE))
+
+
+def test_an_augmenting_dataset_gives_no_validation_samples_unasked(caplog):
+    data = from_datasets(Mapped(), num_outputs=SIZE)
+    assert (data.val, len(data.train)) == (None, SIZE) and "data.val_from" in caplog.text
+    assert len(from_datasets(Mapped(), num_outputs=SIZE, val_from="train").val) == 2
+
+
+def test_a_collate_function_is_found_by_its_dotted_path(tmp_path, monkeypatch):
+    (tmp_path / "my_padding.py").write_text(
+        "import torch\n"
+        "def pad(samples):\n"
+        "    xs, ys = zip(*samples)\n"
+        "    return torch.nn.utils.rnn.pad_sequence(xs, batch_first=True), torch.tensor(ys)\n"
+    )
+    monkeypatch.syspath_prepend(tmp_path)
+    split = streamed(Mapped(lambda i: (torch.ones(i + 1), i)), collate_fn="my_padding.pad")
+    assert next(split.evaluation_batches(3))[0].tolist() == [[1, 0, 0], [1, 1, 0], [1, 1, 1]]
 
 
 def test_digits_are_a_fixed_partition_of_scikit_learns():

@@ -7,9 +7,8 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from PIL import Image
 
-from sg.data import image_folder, npz, text, tiny_shakespeare
+from sg.data import npz, text, tiny_shakespeare
 from sg.errors import UsageError
 
 VERSE = "Café au lait,\nfor two.\n" * 20
@@ -82,9 +81,17 @@ def test_tiny_shakespeare_ignores_another_input_txt_and_downloads(tmp_path, data
     assert data.num_outputs == 65 and data.fingerprint == tiny_shakespeare(mirror=server.url).fingerprint
 
 
-def load_arrays(folder, **arrays):
+def test_a_text_file_that_is_no_part_is_not_dropped(tmp_path):
+    for name in ("train.txt", "eval.txt", "README.txt", "prepare.py"):
+        (tmp_path / name).write_text(VERSE)
+    with pytest.raises(UsageError, match=r"eval\.txt is not named.*data\.ignore"):
+        text(tmp_path, context=4)
+    assert text(tmp_path, 4, ignore="eval.*").fingerprint == text(tmp_path / "train.txt", 4).fingerprint
+
+
+def load_arrays(folder, options=None, **arrays):
     np.savez(folder / "data.npz", **arrays)
-    return npz(folder / "data.npz", val_size=0)
+    return npz(folder / "data.npz", val_size=0, **options or {})
 
 
 @pytest.mark.parametrize(
@@ -122,7 +129,8 @@ def test_float_targets_mean_regression_and_bytes_mean_images(tmp_path):
         ({"x": X, "y": Y, "x_tset": X}, "x_test"),
         ({"x": X, "y": Y[1:]}, "one row"),
         ({"x": X, "y": Y - 1}, "from -1"),
-        ({"x": X, "y": np.eye(3, dtype=int)[Y]}, "one class label"),
+        ({"x": X, "y": Y, "X_holdout": X, "labels": Y}, "unknown names: X_holdout, labels"),
+        ({"x": X, "y": X.astype(int)}, "one class label"),
         ({"x": np.where(X == 5, np.nan, X), "y": Y}, "row 2"),
         ({"x": X.astype(object), "y": Y}, "Python objects"),
         ({"x": X, "y": Y, "x_val": X[:, :1], "y_val": Y}, "differ in shape"),
@@ -131,6 +139,59 @@ def test_float_targets_mean_regression_and_bytes_mean_images(tmp_path):
 def test_unusable_arrays_are_refused(tmp_path, arrays, message):
     with pytest.raises(UsageError, match=message):
         load_arrays(tmp_path, **arrays)
+
+
+def test_other_arrays_are_left_out_on_request(tmp_path):
+    data = load_arrays(tmp_path, {"ignore": ["*_names"]}, x=X, y=Y, class_names=Y, feature_names=Y)
+    assert whole(data.train)[1].tolist() == Y.tolist()
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64, np.int16, np.uint8])
+@pytest.mark.parametrize(
+    ("shape", "is_clear"),
+    [((3, 5, 6), True), ((1, 6, 6), True), ((13, 8, 8), True), ((3, 5, 3), False), ((7, 5, 6), False)],
+)
+def test_images_have_their_channels_first_however_they_were_saved(tmp_path, dtype, shape, is_clear):
+    images = np.random.default_rng(0).integers(256, size=(12, *shape)).astype(dtype)
+    expected = torch.tensor(images).float() / (255 if dtype == np.uint8 else 1)
+    for channels, x in (("first", images), ("last", images.transpose(0, 2, 3, 1))):
+        assert whole(load_arrays(tmp_path, {"channels": channels}, x=x, y=Y).train)[0].equal(expected)
+        if is_clear:
+            assert whole(load_arrays(tmp_path, x=x, y=Y).train)[0].equal(expected)
+        else:
+            with pytest.raises(UsageError, match=r"data\.channels=first"):
+                load_arrays(tmp_path, x=x, y=Y)
+
+
+@pytest.mark.parametrize(
+    ("y", "labels"),
+    [
+        (Y.astype(float), Y),
+        (10.0 * Y, 10 * Y),
+        (np.eye(3)[Y], Y),
+        (np.eye(3, dtype=int)[Y], Y),
+        (382_913 - 1000 * np.arange(12), 382_913 - 1000 * np.arange(12)),
+        (18 + Y, 18 + Y),
+        (np.arange(12), np.arange(12)),
+    ],
+    ids=["floats", "codes", "one-hot floats", "one-hot", "prices", "ages", "ranks"],
+)
+def test_targets_that_could_be_classes_or_quantities_need_the_task(tmp_path, y, labels):
+    with pytest.raises(UsageError, match=r"data\.task=classification or data\.task=regression"):
+        load_arrays(tmp_path, x=X, y=y)
+    classes = load_arrays(tmp_path, {"task": "classification"}, x=X, y=y)
+    assert (classes.task, classes.num_outputs) == ("classification", labels.max() + 1)
+    assert whole(classes.train)[1].tolist() == labels.tolist()
+    quantities = load_arrays(tmp_path, {"task": "regression"}, x=X, y=y)
+    assert (quantities.task, whole(quantities.train)[1].tolist()) == (
+        "regression",
+        y.reshape(12, -1).tolist(),
+    )
+
+
+def test_fractions_are_no_classes(tmp_path):
+    with pytest.raises(UsageError, match="must be whole numbers"):
+        load_arrays(tmp_path, {"task": "classification"}, x=X, y=Y / 2)
 
 
 def test_an_array_header_that_claims_terabytes_is_refused(tmp_path):
@@ -153,34 +214,3 @@ def test_a_changed_byte_is_refused_or_harmless(tmp_path_factory, position, flip)
         assert npz(folder / "data.npz", val_size=0).fingerprint == expected
     except UsageError as error:
         assert "data.npz" in str(error)
-
-
-def save(path, image):
-    path.parent.mkdir(parents=True, exist_ok=True)
-    image.save(path)
-
-
-def test_image_folders_give_the_same_batches_preloaded_or_streamed(tmp_path, monkeypatch):
-    for index in range(10):
-        save(tmp_path / f"Train/{'ab'[index % 2]}/{index}.PNG", Image.new("L", (5 + index, 6), index))
-    save(tmp_path / "test/b/deep.png", Image.fromarray(np.full((4, 4), 51 * 257, np.uint16)))
-    (tmp_path / "Train/a/._0.png").write_bytes(b"left by macOS")
-    preloaded = image_folder(tmp_path, size=4)
-    monkeypatch.setattr("sg.data.images.MAX_PRELOADED_BYTES", 0)
-    streamed = image_folder(tmp_path, size=4)
-    assert type(streamed.train) is not type(preloaded.train)
-    first, second = (
-        list(islice(data.train.training_batches(4, seed=0), 5)) for data in (preloaded, streamed)
-    )
-    torch.testing.assert_close(first, second, rtol=0, atol=0)
-    assert all(torch.equal((255 * x[:, 0, 0, 0]).round().long() % 2, y) for x, y in first)
-    torch.testing.assert_close(whole(streamed.test), (torch.full((1, 3, 4, 4), 0.2), torch.tensor([1])))
-
-
-def test_a_class_may_be_called_train_and_a_broken_image_is_named(tmp_path):
-    for name in ("car", "train"):
-        save(tmp_path / name / "0.png", Image.new("RGB", (4, 4)))
-    assert image_folder(tmp_path).num_outputs == 2
-    (tmp_path / "car/broken.jpg").write_bytes(b"no image")
-    with pytest.raises(UsageError, match=r"broken\.jpg"):
-        image_folder(tmp_path)
