@@ -160,7 +160,8 @@ class PausedSubmodel(Submodel):
                 leaves, forward, coroutine, generators = self._taken_up(value, self.before, afterwards)
             ending = forward.advance(coroutine, finish)
         if self.learning:
-            self.model.last_reader |= dict.fromkeys(forward.carrier.read, self.index)
+            last_reader = self.model.last_reader
+            last_reader |= {key: max(last_reader.get(key, -1), self.index) for key in forward.carrier.read}
         gradients_for = list(leaves.values())[: value["gradients"]] if leaves and input_gradient else []
         allowed = gradients_for if input_gradient else leaves.values()
         if self.after is None:
