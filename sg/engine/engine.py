@@ -24,6 +24,7 @@ from sg.engine.order import Order
 from sg.engine.overlap import Overlap
 from sg.engine.state import load_stages, stage_state
 from sg.engine.timeline import Timeline
+from sg.engine.traced_states import untraced
 from sg.errors import StageError, UsageError, unknown
 from sg.injection import GradientInjector
 from sg.kernels import keep_freed_memory, resolve_kernels
@@ -252,12 +253,15 @@ class Engine(Unwatchable):
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """With several ranks, all call this and load the state that rank 0 gives; the others may give {}."""
-        state = migrated(self.executor.broadcast_state(state))
+        stored = self.executor.broadcast_state(state)
+        state = migrated(stored)
         if (state["cuts"], state["settings"]) != (self.cuts, self._identity()):
             raise UsageError(
                 f"The state was saved with cuts {state['cuts']} and {state['settings']}, "
                 f"but this engine has {self.cuts} and {self._identity()}."
             )
+        if stored["format_version"] == 1 and self._split.paused is not None:
+            state = untraced(state, self._split, self.stages, self._example)
         self._failed = True
         self.model.load_state_dict(state["model"])
         self._mailbox = load_stages(self.workers, state["stages"])

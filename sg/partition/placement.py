@@ -16,11 +16,13 @@ class Every:
     """Cut after every `n`th layer. Activations and norms count with the layer before them."""
 
     n: int = 1
+    skips: bool = True
+    """Whether the engine may also cut where a tensor goes round the cut."""
 
     def names(self, model: nn.Module, example: Any, carries_skips: bool = False) -> list[str]:
         if self.n < 1:
             raise UsageError(f"Cannot cut after every {self.n} layers: the least is 1.")
-        layers = [candidate.name for candidate in _layer_ends(model, example, carries_skips)]
+        layers = [candidate.name for candidate in _layer_ends(model, example, carries_skips and self.skips)]
         if self.n > len(layers) > 0:
             raise UsageError(f"Cannot cut after every {self.n} layers: the most here is {len(layers)}.")
         return layers[self.n - 1 :: self.n]
@@ -31,9 +33,10 @@ class Balanced:
     """Cut between layers into `k` stages, so that the costliest stage is as cheap as can be."""
 
     k: int
+    skips: bool = True
 
     def names(self, model: nn.Module, example: Any, carries_skips: bool = False) -> list[str]:
-        layers = _layer_ends(model, example, carries_skips)
+        layers = _layer_ends(model, example, carries_skips and self.skips)
         if not 1 <= self.k <= len(layers) + 1:
             raise UsageError(f"Cannot make {self.k} stages: this model allows 1 to {len(layers) + 1}.")
         edges = [0.0, *(layer.cost_share for layer in layers), 1.0]

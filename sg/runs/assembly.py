@@ -92,9 +92,9 @@ def build_engine(config: Config, data: Data, executor: Executor | None = None) -
 
 def _cut_rule(injection: Injection) -> list[str] | Every | Balanced:
     if injection.every is not None:
-        return Every(injection.every)
+        return Every(injection.every, injection.skips)
     if injection.stages is not None:
-        return Balanced(injection.stages)
+        return Balanced(injection.stages, injection.skips)
     assert injection.after is not None
     return injection.after
 

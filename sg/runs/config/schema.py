@@ -23,6 +23,7 @@ BUILT_IN_METRICS = ("loss", "error", "perplexity", "bits_per_character")
 @dataclass
 class Injection:
     tied: str
+    skips: bool
     after: list[str] | None = None
     every: int | None = None
     stages: int | None = None
