@@ -31,7 +31,9 @@ def untraced(state: State, split: Split, stages: Sequence[Stage], example: tuple
     cuts, model = state["cuts"], split.model
     by_fx = _fx_traces(model, cuts, example[0])
     met = _in_order_of_use(model, example[0], containers(model, cuts) if by_fx else None)
-    batches = {batch: each for (kind, batch), each in state["stages"][0]["mailbox"].items() if kind == "input"}
+    batches = {
+        batch: each for (kind, batch), each in state["stages"][0]["mailbox"].items() if kind == "input"
+    }
     migrated = []
     for stage, old in zip(stages, state["stages"], strict=True):
         sites = list(range(len(stage.sites)))
@@ -59,10 +61,14 @@ def untraced(state: State, split: Split, stages: Sequence[Stage], example: tuple
             mailbox[kind, batch] = each
         memory = dict(old["memory"])
         if "replay" in memory:
-            memory["replay"] = [{**each, "message": upgraded(each["message"], None)} for each in memory["replay"]]
+            memory["replay"] = [
+                {**each, "message": upgraded(each["message"], None)} for each in memory["replay"]
+            ]
         helpers = {name: _renumbered(weights, sites.__getitem__) for name, weights in old["helpers"].items()}
         optimizers = list(map(_reindexed, old["optimizers"], stage.parts, orders))
-        migrated.append({**old, "mailbox": mailbox, "memory": memory, "helpers": helpers, "optimizers": optimizers})
+        migrated.append(
+            {**old, "mailbox": mailbox, "memory": memory, "helpers": helpers, "optimizers": optimizers}
+        )
     return {**state, "stages": migrated}
 
 
@@ -132,7 +138,9 @@ def _by_site(part: Part, sites: Sequence[int]) -> list[nn.Parameter]:
     """A helper's parameters, with its members for the sites in that order."""
     named = [(name, each) for name, each in part.module.named_parameters() if each.requires_grad]
     matches = {each: _MEMBER.match(name) for name, each in named}
-    places = {each: sites.index(int(match[2])) if match and len(sites) > 1 else 0 for each, match in matches.items()}
+    places = {
+        each: sites.index(int(match[2])) if match and len(sites) > 1 else 0 for each, match in matches.items()
+    }
     return sorted(places, key=places.__getitem__)
 
 
@@ -147,12 +155,16 @@ def _reindexed(stored: dict[str, Any], part: Part, order: list[nn.Parameter]) ->
     if part.learner.optimizer is None or not stored:
         return stored
     groups = [group["params"] for group in part.learner.optimizer.param_groups]
-    index_of = {parameter: index for index, parameter in enumerate(each for group in groups for each in group)}
+    index_of = {
+        parameter: index for index, parameter in enumerate(each for group in groups for each in group)
+    }
     old = [each for group in map(set, groups) for each in order if each in group]
     found = {**stored, "state": {index_of[old[index]]: each for index, each in stored["state"].items()}}
     if "param_groups" in stored:
         pairs = zip(stored["param_groups"], groups, strict=True)
-        found["param_groups"] = [{**each, "params": [index_of[one] for one in group]} for each, group in pairs]
+        found["param_groups"] = [
+            {**each, "params": [index_of[one] for one in group]} for each, group in pairs
+        ]
     return found
 
 
@@ -169,7 +181,11 @@ def _filled(message: dict[str, Any], stored: list[Tensor], by_fx: bool) -> dict[
     """The message with the stored tensors in the places of those that are like them, newest first."""
 
     def taken(tensor: Tensor, required: bool = False) -> Tensor:
-        alike = [place for place, each in enumerate(stored) if (each.shape, each.dtype) == (tensor.shape, tensor.dtype)]
+        alike = [
+            place
+            for place, each in enumerate(stored)
+            if (each.shape, each.dtype) == (tensor.shape, tensor.dtype)
+        ]
         if required and not alike:
             raise UsageError(
                 "The state holds a stage's input whose shape is not the example's. To load it, make the "

@@ -114,6 +114,7 @@ CHANGES: list[Change] = [
     Added("data/image_folder", "background", old=None, new="white"),
     Added("data/image_folder", "bit_depth", old=16, new=None),
     Added("data/dataset", "val_from", old="train", new=None),
+    Added("config", "injection.skips", old=False, new=True),
 ]
 
 
