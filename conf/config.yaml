@@ -32,6 +32,8 @@ train:
   kernels: auto
   log_every: 50
   eval_every: 500  # 0: only at the end
+  select_by: auto  # the score whose best step is tested: val_loss, max:val_NAME, ...; null: the last step
+  patience: null  # stop after this many validations without a better score
   diagnose_every: 0  # 0: never; each diagnosis is a full backward pass, with its memory
   checkpoint_every: 500  # 0: only at the end and when interrupted
   trace: false

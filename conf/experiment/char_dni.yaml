@@ -22,6 +22,7 @@ optim:
 
 train:
   steps: 200
+  select_by: null
   batch_size: 32
   log_every: 10
   eval_every: 50

@@ -34,5 +34,6 @@ lr_schedule:
 
 train:
   steps: 1200
+  select_by: null
   batch_size: 64
   kernels: default

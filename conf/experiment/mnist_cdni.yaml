@@ -14,5 +14,6 @@ injection:
 
 train:
   steps: 3000
+  select_by: null
   batch_size: 256
   diagnose_every: 100

@@ -11,6 +11,7 @@ model:
 
 train:
   steps: 500
+  select_by: null
   batch_size: 64
   log_every: 25
   eval_every: 50

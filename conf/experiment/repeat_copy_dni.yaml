@@ -34,5 +34,6 @@ lr_schedule:
 
 train:
   steps: 600
+  select_by: null
   batch_size: 64
   kernels: default

@@ -25,5 +25,6 @@ optim:
 
 train:
   steps: 2000
+  select_by: null
   batch_size: 64
   kernels: default

@@ -24,6 +24,7 @@ metrics:
 
 train:
   steps: 500
+  select_by: null
   batch_size: 32
   eval_every: 250
   kernels: default

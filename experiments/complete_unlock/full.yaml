@@ -13,6 +13,7 @@ overrides:
   - train.log_every=1000
   - train.eval_every=10000
   - train.checkpoint_every=10000
+  - train.select_by=null
 variants:
   DNI: [predictor=paper_dni]
   cDNI: [predictor=paper_cdni]

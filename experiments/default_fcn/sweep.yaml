@@ -4,6 +4,7 @@ overrides:
   - model.width=128
   - train.batch_size=128
   - train.steps=1500
+  - train.select_by=null
 variants:
   backprop: [method=backprop, "injection.after=[]"]
   dni: [method=dni]

@@ -17,6 +17,7 @@ overrides:
   - train.log_every=1000
   - train.eval_every=5000
   - train.checkpoint_every=5000
+  - train.select_by=null
 variants:
   BPTT: [method.synthetic=false]
   DNI: [method.synthetic=true]

@@ -12,6 +12,7 @@ overrides:
   - train.log_every=1000
   - train.eval_every=5000
   - train.checkpoint_every=5000
+  - train.select_by=null
 variants:
   BPTT: [method.synthetic=false]
 grid:

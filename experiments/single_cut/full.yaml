@@ -10,6 +10,7 @@ overrides:
   - train.log_every=1000
   - train.eval_every=10000
   - train.checkpoint_every=10000
+  - train.select_by=null
 variants:
   No backprop: [method=frozen]
   Backprop: [method=backprop]

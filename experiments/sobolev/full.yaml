@@ -13,6 +13,7 @@ overrides:
   - train.log_every=500
   - train.eval_every=2000
   - train.checkpoint_every=2000
+  - train.select_by=null
 variants:
   Backprop: [method=backprop]
   No backprop: [method=frozen]

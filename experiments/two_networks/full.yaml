@@ -21,6 +21,7 @@ overrides:
   - train.log_every=500
   - train.eval_every=1000
   - train.checkpoint_every=5000
+  - train.select_by=null
 variants:
   Locked: [method.arm=locked]
   No feedback: [method.arm=no_feedback]

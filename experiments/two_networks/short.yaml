@@ -11,6 +11,7 @@ overrides:
   - train.batch_size=32
   - train.eval_every=100
   - train.kernels=default
+  - train.select_by=null
 variants:
   Locked: [method.arm=locked]
   No feedback: [method.arm=no_feedback]

@@ -17,10 +17,11 @@ from sg.engine import Engine
 from sg.engine.executors import Executor
 from sg.errors import UsageError, unknown
 from sg.partition import Balanced, Every
-from sg.randomness import seeded
 from sg.runs.config.components import build, build_factory, build_function, call
 from sg.runs.config.schema import Config, Injection, Schedule
 from sg.runs.folder import RunFolder
+from sg.runs.generators import seeded_globals
+from sg.runs.python_state import PythonState
 from sg.runs.rates import rate_factor
 
 COPIES_OF_A_PARAMETER = 4  # itself, its gradient and Adam's two moments
@@ -39,7 +40,7 @@ def resolve_device(name: str) -> str:
 
 
 def build_data(config: Config) -> Data:
-    with seeded("data"):
+    with seeded_globals("data"):
         data = build("data", config.data)
     if not isinstance(data, Data):
         raise UsageError(f"data._target_ must return an sg.data.Data, not a {type(data).__name__}.")
@@ -47,7 +48,7 @@ def build_data(config: Config) -> Data:
 
 
 def build_model(config: Config, data: Data) -> nn.Module:
-    with seeded(config.seed, "model"):
+    with seeded_globals(config.seed, "model"):
         model = build("model", config.model, input_shape=data.input_shape, num_outputs=data.num_outputs)
     if not isinstance(model, nn.Module):
         raise UsageError(f"model._target_ must return a torch.nn.Module, not a {type(model).__name__}.")
@@ -65,16 +66,25 @@ def build_executor(config: Config) -> Executor | None:
 
 
 def build_engine(config: Config, data: Data, executor: Executor | None = None) -> Engine:
+    return build_engine_and_state(config, data, executor)[0]
+
+
+def build_engine_and_state(
+    config: Config, data: Data, executor: Executor | None
+) -> tuple[Engine, PythonState]:
     example = next(training_batches(config, data, 0))
     optimizer = build_factory("optim", config.optim)
     call("optim", optimizer, [nn.Parameter(torch.zeros(1, 1))])  # a bad setting is refused here, by name
-    with _parameters_within_memory(torch.device(config.device)):
-        return Engine(
-            build_model(config, data),
+    with _parameters_within_memory(torch.device(config.device)), seeded_globals(config.seed, "engine"):
+        model = build_model(config, data)
+        loss = None if config.loss is None else build_function("loss", config.loss)
+        state = PythonState(config.device, model=model, loss=loss)
+        engine = Engine(
+            model,
             _cut_rule(config.injection),
             example=example,
             method=build("method", config.method, predictor=_predictors(config)),
-            loss=None if config.loss is None else build_function("loss", config.loss),
+            loss=loss,
             num_classes=None if data.task == "regression" else data.num_outputs,
             optimizer=optimizer,
             lr_schedule=partial(rate_factor, config.lr_schedule),
@@ -88,6 +98,8 @@ def build_engine(config: Config, data: Data, executor: Executor | None = None) -
             seed=config.seed,
             trace=config.train.trace,
         )
+    state.mark_start()
+    return engine, state
 
 
 def _cut_rule(injection: Injection) -> list[str] | Every | Balanced:

@@ -95,6 +95,11 @@ def describe(summary: dict[str, Any]) -> str:
         f"Finished {summary['steps']:,} steps in {summary['train_seconds']:.1f} s of training "
         f"({summary['samples_per_second']:,.0f} samples/s)."
     ]
+    if "best_step" in summary:
+        early = "Stopped early. " if summary["stopped_early"] else ""
+        lines.append(
+            f"{early}The scores are of step {summary['best_step']:,}, the best by {summary['selected_by']}."
+        )
     for name, value in summary.items():
         if name.startswith(("test_", "val_", "solved_")):
             shown = "not finite" if value is None else f"{value:.4g}"

@@ -49,11 +49,25 @@ class RunFolder:
     def summary(self) -> dict[str, Any] | None:
         return read_record(self.path / _SUMMARY)
 
+    def finishes(self) -> dict[int, dict[str, Any]]:
+        """The summary of each time that the run finished, by its steps, in order."""
+        summaries = [read_record(path) for path in self.path.glob("summary-[0-9]*.json")] + [self.summary()]
+        found = {each["steps"]: each for each in summaries if each and each["status"] == "finished"}
+        return dict(sorted(found.items()))
+
+    def checkpoints(self) -> dict[int, Path]:
+        """By step, newest first."""
+        named = ((path.stem.removeprefix("step-"), path) for path in self.path.glob("checkpoints/step-*.pt"))
+        return dict(sorted(((int(step), path) for step, path in named if step.isdecimal()), reverse=True))
+
     def metrics(self) -> list[Row]:
-        path = self.path / _METRICS
-        # What follows the last newline is a row that was still being written.
-        lines = path.read_bytes().split(b"\n")[:-1] if path.exists() else []
-        return [_parse(line, path) for line in lines if line.strip()]
+        """A run that went back to an earlier finish has that finish's rows."""
+        summary = self.summary()
+        if not summary or summary["status"] != "finished":
+            return _rows(self.path / _METRICS)
+        archived = self.path / f"metrics-{summary['steps']}.jsonl"
+        rows = _rows(archived if archived.exists() else self.path / _METRICS)
+        return [row for row in rows if row["step"] <= summary["steps"]]
 
     def order(self) -> list[str]:
         """Which stages took each batch, in a finished run whose stages ran freely."""
@@ -88,10 +102,18 @@ class RunFolder:
 
     def archive_summary(self, steps: int) -> None:
         """Keep the result of a finished run that is about to be extended."""
+        write_atomically(self.path / f"metrics-{steps}.jsonl", b"".join(map(to_json, self.metrics())))
         (self.path / _SUMMARY).replace(self.path / f"summary-{steps}.json")
 
-    def has_archived_summary(self, steps: int) -> bool:
-        return (self.path / f"summary-{steps}.json").exists()
+    def return_to(self, steps: int) -> None:
+        """Make an earlier finish the result again. Later steps stay, for a larger `train.steps`."""
+        summary, record = self.summary(), self.record()
+        assert record is not None
+        if summary and summary["status"] == "finished":
+            self.archive_summary(summary["steps"])
+        record["config"]["train"]["steps"] = steps
+        self.write_record(record)
+        self.write_summary(self.finishes()[steps])
 
     def append_metrics(self, row: Row) -> None:
         with (self.path / _METRICS).open("ab") as file:
@@ -128,6 +150,12 @@ def read_record(path: Path) -> dict[str, Any] | None:
     stored = _parse(path.read_bytes(), path)
     require_format(stored, path)
     return stored
+
+
+def _rows(path: Path) -> list[Row]:
+    # What follows the last newline is a row that was still being written.
+    lines = path.read_bytes().split(b"\n")[:-1] if path.exists() else []
+    return [_parse(line, path) for line in lines if line.strip()]
 
 
 def _parse(content: bytes, path: Path) -> dict[str, Any]:

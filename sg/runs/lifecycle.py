@@ -16,6 +16,7 @@ from sg.runs.assembly import build_data, build_executor, resolve_device
 from sg.runs.config import Config
 from sg.runs.config.components import build
 from sg.runs.folder import PLOT, RunFolder
+from sg.runs.generators import seeded_globals
 from sg.runs.launch import Launch
 from sg.runs.loggers import Logger
 from sg.runs.loop import Loop
@@ -55,6 +56,15 @@ def _run(config: Config, launch: Launch, show_progress: bool, plot: bool) -> Sum
         if earlier and finished_at == config.train.steps:
             log.info("%s is already finished. A larger train.steps extends it.", config.out_dir)
             return earlier
+        if earlier and earlier.get("stopped_early") and earlier["steps"] <= config.train.steps:
+            log.info("%s is already finished: it ran out of patience.", config.out_dir)
+            return earlier
+        if folder and config.train.steps in folder.finishes():
+            folder.return_to(config.train.steps)
+            if plot:
+                plot_curves(folder.metrics(), folder.path / PLOT)
+            log.info("%s is back at its finish after %d steps.", config.out_dir, config.train.steps)
+            return folder.finishes()[config.train.steps]
 
         # Nothing is written until the settings have proved usable, so that a mistake does not tie up out_dir.
         config = with_choices(config, kernels="auto", horizon=config.train.steps)
@@ -64,7 +74,8 @@ def _run(config: Config, launch: Launch, show_progress: bool, plot: bool) -> Sum
         config = with_choices(config, kernels=engine.kernels, horizon=config.train.steps)
         config = replace(config, out_dir=str(folder.path))
         stop = stack.enter_context(launch.stop)
-        loop = Loop(config, data, engine, folder, stop)
+        stack.enter_context(seeded_globals(config.seed, "training", 0))
+        loop = Loop(config, data, engine, folder, launch)
         _announce(loop, record)
 
         if finished_at:
@@ -85,7 +96,7 @@ def _run(config: Config, launch: Launch, show_progress: bool, plot: bool) -> Sum
         if summary["status"] == "interrupted":
             raise Interrupted(
                 stop.signal_number,
-                f"Stopped and saved at step {engine.step}. "
+                f"Stopped and saved at step {loop.saved_step}. "
                 f"The same command with out_dir={folder.path} continues the run.",
             )
         return summary
@@ -112,8 +123,9 @@ def _train_and_report(loop: Loop, logger: Logger, show_progress: bool, plot: boo
     try:
         folder.write_summary(summary)
         loop.train(logger, show_progress)
-        scores = {} if loop.stop() else loop.evaluate(loop.engine, loop.data.test, loop.stop)
-        ending = {"status": "interrupted"} if loop.stop() else _results(loop, scores, plot)
+        results = {} if loop.stop() else _training_results(loop, plot)
+        scores = {} if loop.stop() else _scores(loop)
+        ending = {"status": "interrupted"} if loop.stop() else {"status": "finished"} | scores | results
         folder.write_summary(summary | {"steps": loop.saved_step} | ending)
         summary = folder.summary() or {}
         return summary
@@ -127,22 +139,31 @@ def _train_and_report(loop: Loop, logger: Logger, show_progress: bool, plot: boo
         logger.finish(summary)
 
 
-def _results(loop: Loop, test_scores: dict[str, float], plot: bool) -> Summary:
+def _scores(loop: Loop) -> Summary:
+    """Of the best step, or else of the last."""
+    best = loop.return_to_best()
+    row = best or loop.folder.metrics()[-1]
+    return {
+        **{f"test_{name}": score for name, score in loop.evaluate(loop.data.test).items()},
+        **{name: value for name, value in row.items() if name.startswith("val_")},
+        **({"best_step": best["step"], "selected_by": loop.selection.metric(best)} if best else {}),
+        "weights_sha256": weights_sha256(loop.engine.model),
+    }
+
+
+def _training_results(loop: Loop, plot: bool) -> Summary:
     """Draws the pictures too, so that a run marked as finished has them."""
     config, engine, folder = loop.config, loop.engine, loop.folder
     rows, seconds = folder.metrics(), loop.progress.train_seconds
     if plot:
         plot_curves(rows, folder.path / PLOT)
     results = {
-        "status": "finished",
-        **{f"test_{name}": score for name, score in test_scores.items()},
-        **{name: value for name, value in rows[-1].items() if name.startswith("val_")},
+        "stopped_early": engine.step < config.train.steps,
         **engine.gauges(),
         "train_loss": rows[-1]["loss"],
         "train_seconds": seconds,
         "wall_seconds": rows[-1]["wall_seconds"],
         "samples_per_second": engine.step * config.train.batch_size / seconds,
-        "weights_sha256": weights_sha256(engine.model),
         "task": loop.data.task,
         "engine": engine.describe(),
     }

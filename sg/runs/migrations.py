@@ -115,6 +115,15 @@ CHANGES: list[Change] = [
     Added("data/image_folder", "bit_depth", old=16, new=None),
     Added("data/dataset", "val_from", old="train", new=None),
     Added("config", "injection.skips", old=False, new=True),
+    Added("config", "train.select_by", old=None, new="auto"),
+    Added("config", "train.patience", old=None, new=None),
+    Changed("experiment/char_dni", "train.select_by", old=ABSENT, new=None),
+    Changed("experiment/copy_dni", "train.select_by", old=ABSENT, new=None),
+    Changed("experiment/mnist_cdni", "train.select_by", old=ABSENT, new=None),
+    Changed("experiment/quickstart", "train.select_by", old=ABSENT, new=None),
+    Changed("experiment/repeat_copy_dni", "train.select_by", old=ABSENT, new=None),
+    Changed("experiment/rows_dni", "train.select_by", old=ABSENT, new=None),
+    Changed("experiment/two_networks", "train.select_by", old=ABSENT, new=None),
 ]
 
 

@@ -16,16 +16,22 @@ from sg.engine import Engine
 from sg.engine.executors.distributed.control_plane import ControlPlane
 from sg.engine.executors.distributed.executor import CLOSE, RUN, Distributed
 from sg.engine.executors.distributed.rendezvous import launch_store
+from sg.engine.executors.distributed.wire import loaded, saved
 from sg.errors import UsageError
 from sg.kernels import resolve_kernels
-from sg.runs.assembly import build_data, build_engine
+from sg.runs.assembly import build_data
+from sg.runs.behaviour import arithmetic
 from sg.runs.config import Config
 from sg.runs.config.schema import flatten
+from sg.runs.generators import seeded_globals
 from sg.runs.launch import Launch
+from sg.runs.python_state import changes
 from sg.runs.resume import differences, with_choices
 from sg.runs.signals import Interrupted, StopRequest
 
 _CHOOSE, _REPORT = "settle the config", "report the result"
+_COLLECT, _RESTORE = "collect the Python state", "restore the Python state"
+_ROUNDING = "compare arithmetic"
 _runs_of_this_process = count()
 
 
@@ -82,6 +88,26 @@ class _Leading(Launch):
         launch_store().set(self._folder_key, str(path))
         return path
 
+    def synchronise(self) -> None:
+        self._others = [loaded(each) for each in self._control.all_gather(_COLLECT)[1:]]
+        for theirs in self._others:
+            self.attributes.update(theirs["attributes"])
+
+    def other_arithmetics(self) -> list[str]:
+        return self._control.all_gather(_ROUNDING)[1:]
+
+    def python_state(self) -> dict[str, Any]:
+        self.synchronise()
+        state = super().python_state()
+        for theirs in self._others:
+            state["unsaved"] += theirs["unsaved"]
+            state["generators"] += theirs["generators"]
+        return state
+
+    def load_python_state(self, state: dict[str, Any]) -> None:
+        self._control.all_gather(_RESTORE, saved(state))
+        super().load_python_state(state)
+
     def earlier_folder(self) -> str | None:
         """The folder that this run was given before torchrun restarted it."""
         store = launch_store()
@@ -102,10 +128,27 @@ def _follow(config: Config, executor: Distributed, control: ControlPlane) -> Non
     if control.next_purpose() == _REPORT:  # the run was already finished
         return
     config = with_choices(config, **control.all_gather(_CHOOSE)[0])
-    with closing(build_engine(config, build_data(config), executor)) as engine, _ForwardedStop(control):
+    launch = Launch(executor)
+    launch.rank = control.rank
+    with (
+        closing(launch.engine(config, build_data(config))) as engine,
+        _ForwardedStop(control),
+        seeded_globals(config.seed, "training", control.rank),
+    ):
+        reported = launch.attributes.values()
         while (purpose := control.next_purpose()) != CLOSE:
             if purpose == RUN:
                 engine.run(())
+            elif purpose == _COLLECT:
+                # Only what this rank's stages changed: its copies of the others are out of date.
+                before, reported = reported, launch.attributes.values()
+                news = launch.python_state() | {"attributes": changes(before, reported)}
+                control.all_gather(_COLLECT, saved(news))
+            elif purpose == _ROUNDING:
+                control.all_gather(_ROUNDING, arithmetic(engine.device))
+            elif purpose == _RESTORE:
+                launch.load_python_state(loaded(control.all_gather(_RESTORE)[0]))
+                reported = launch.attributes.values()
             else:
                 engine.load_state_dict({})
 

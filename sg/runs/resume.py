@@ -9,11 +9,12 @@ from typing import Any
 from sg.errors import UsageError
 from sg.runs.config.loader import compose_command
 from sg.runs.config.schema import Config, flatten, to_config
+from sg.runs.folder import RunFolder
 from sg.runs.migrations import ABSENT
 
 log = logging.getLogger(__name__)
 
-# Keys, or whole sections, that leave the trained weights as they are.
+# Keys, or whole sections, that leave the trained weights as they are. But see `_changes_results`.
 FREE_TO_CHANGE = (
     "out_dir",
     "executor",
@@ -64,11 +65,21 @@ def _merged(given: Any, now: Any, then: Any) -> Any:
 def continuing(config: Config, record: dict[str, Any], folder: Path) -> Config:
     """The config with the recorded run's choices, unless it would give other results."""
     recorded = flatten(record["config"])
+    steps, run = config.train.steps, RunFolder(folder)
+    reached, finishes = max(run.checkpoints(), default=0), run.finishes()
+    # A new run of fewer steps than the horizon would have had another schedule.
+    nearest = max(reached, 0 if config.lr_schedule.horizon else recorded["lr_schedule.horizon"])
     config = with_choices(config, kernels=recorded["train.kernels"], horizon=recorded["lr_schedule.horizon"])
     wanted = flatten(json.loads(json.dumps(asdict(config))))
-    wanted["train.steps"] = min(wanted["train.steps"], recorded["train.steps"])
+    if steps in finishes or steps >= min(nearest, max(reached, recorded["train.steps"])):
+        wanted["train.steps"] = recorded["train.steps"]
+    elif steps >= recorded["train.steps"]:  # it went back from an extension that had come further
+        recorded["train.steps"] = reached
     if lines := differences(recorded, wanted, "the run", "this config"):
         heading = f"{folder} holds a run with other settings. Restore them, or choose another out_dir."
+        if wanted["train.steps"] != recorded["train.steps"]:
+            earlier = "".join(f"{each}, or " for each in finishes if each < nearest)
+            heading += f" train.steps can be {earlier}at least {nearest}."
         raise UsageError("\n".join([heading, *lines]))
     return config
 
@@ -81,7 +92,7 @@ def differences(
     return [
         f"  {key}: {first_name} has {first.get(key, 'nothing')}, {second_name} {second.get(key, 'nothing')}"
         for key in first | second
-        if first.get(key) != second.get(key) and _changes_results(key)
+        if first.get(key) != second.get(key) and _changes_results(key, first)
     ]
 
 
@@ -93,7 +104,9 @@ def require_same_data(fingerprint: str, record: dict[str, Any], folder: Path) ->
         )
 
 
-def _changes_results(key: str) -> bool:
+def _changes_results(key: str, settings: dict[str, Any]) -> bool:
+    if key == "train.eval_every":  # it decides which steps can be the best
+        return bool(settings.get("train.select_by") or settings.get("train.patience"))
     if key.startswith("data."):
         return key.rpartition(".")[2] not in DATA_ACCESS
     return not any(f"{key}.".startswith(f"{free}.") for free in FREE_TO_CHANGE)

@@ -109,7 +109,8 @@ def test_an_extension_keeps_the_horizon_and_the_earlier_result(train, tmp_path, 
     assert outcome(extended) == outcome(train("train.steps=50", "lr_schedule.horizon=24", name="whole"))
     assert json.loads((tmp_path / "run/summary-24.json").read_text()) == first
     saved = {path.name for path in (tmp_path / "run/checkpoints").iterdir()}
-    assert saved == {"step-24.pt", "step-48.pt", "step-50.pt"}
+    assert saved >= {f"step-{step}.pt" for step in (24, 48, 50, first["best_step"], extended["best_step"])}
+    assert len(saved) <= 6
 
 
 def test_other_settings_are_refused_with_their_keys(train, tmp_path):

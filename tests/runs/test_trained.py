@@ -32,7 +32,7 @@ def test_an_unfinished_run_is_refused(train, tmp_path):
 
 
 def test_a_damaged_checkpoint_is_refused_and_left_in_place(train, tmp_path):
-    path = train()["out_dir"]
+    path = train("train.select_by=null")["out_dir"]
     weight = load_trained(path).model.head[0].weight.detach().numpy().tobytes()
     file = tmp_path / "run/checkpoints/step-24.pt"
     intact = file.read_bytes()

@@ -18,7 +18,7 @@ from sg.runs.assembly import build_data
 
 
 def final_weights(summary):
-    path = Path(summary["out_dir"], "checkpoints", f"step-{summary['steps']}.pt")
+    path = Path(summary["out_dir"], "checkpoints", f"step-{summary['best_step']}.pt")
     return torch.load(path, weights_only=True)["engine"]["model"]
 
 
@@ -74,8 +74,14 @@ def test_regression_without_a_test_split(train, tmp_path):
 
 
 def test_watching_a_run_does_not_change_it(train):
-    quiet = train("train.eval_every=0", "train.diagnose_every=0", "train.log_every=100", name="quiet")
-    watched = train("train.eval_every=1", "train.diagnose_every=1")
+    quiet = train(
+        "train.select_by=null",
+        "train.eval_every=0",
+        "train.diagnose_every=0",
+        "train.log_every=100",
+        name="quiet",
+    )
+    watched = train("train.select_by=null", "train.eval_every=1", "train.diagnose_every=1")
     assert quiet["weights_sha256"] == watched["weights_sha256"]
     losses = [row["loss"] for row in RunFolder(watched["out_dir"]).metrics()]
     assert quiet["train_loss"] == pytest.approx(np.mean(losses))

@@ -17,7 +17,7 @@ Node = dict[str, Any]
 COMPONENTS = ("data", "model", "method", "predictor", "optim", "executor", "logger")
 GROUPS = (*COMPONENTS, "injection")
 CUT_RULES = ("after", "every", "stages")
-BUILT_IN_METRICS = ("loss", "error", "perplexity", "bits_per_character")
+BUILT_IN_METRICS = ("loss", "error", "perplexity", "bits_per_character", "bits_per_token", "bits_per_word")
 
 
 @dataclass
@@ -44,9 +44,16 @@ class Train:
     kernels: str
     log_every: int
     eval_every: int
+    select_by: str | None
+    patience: int | None
     diagnose_every: int
     checkpoint_every: int
     trace: bool
+
+    @property
+    def criterion(self) -> str | None:
+        """What chooses the best step. Early stopping needs one."""
+        return self.select_by or ("auto" if self.patience else None)
 
 
 @dataclass
@@ -103,6 +110,7 @@ RANGES = {
     "train.batch_size": (1, math.inf),
     "train.log_every": (1, math.inf),
     "train.eval_every": (0, math.inf),
+    "train.patience": (1, math.inf),
     "train.diagnose_every": (0, math.inf),
     "train.checkpoint_every": (0, math.inf),
     "lr_schedule.horizon": (1, math.inf),
@@ -150,9 +158,25 @@ def to_config(values: Node, command: Command | None = None) -> Config:
         raise UsageError("Set exactly one of injection.after, injection.every and injection.stages.")
     if taken := [name for name in config.metrics if name in BUILT_IN_METRICS]:
         raise UsageError(f"metrics.{taken[0]} has the name of a built-in metric. Give it another.")
+    _check_selection(config)
     if config.out_dir == "":
         raise UsageError("out_dir is empty. Name a folder, or leave it out to get a new one.")
     return replace(config, command=command)
+
+
+def _check_selection(config: Config) -> None:
+    train = config.train
+    if train.patience and not train.eval_every:
+        raise UsageError("train.patience counts validations, so train.eval_every must be above 0.")
+    own = [f"val_{name}" for name in config.metrics]
+    if train.select_by in own:
+        raise UsageError(
+            f"Say which way is better: train.select_by=max:{train.select_by} or min:{train.select_by}."
+        )
+    built_in = [f"val_{name}" for name in BUILT_IN_METRICS]
+    valid = ["auto", *built_in, *(f"{way}:{name}" for name in (*own, *built_in) for way in ("min", "max"))]
+    if train.select_by is not None and train.select_by not in valid:
+        raise unknown("train.select_by", train.select_by, [*valid, "null"])
 
 
 def _keys(schema: Any, prefix: str = "") -> Iterator[str]:
