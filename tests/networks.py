@@ -25,6 +25,7 @@ EVERY_METHOD = {
     "local-shared": lambda: methods.Local(share_readout=True, refresh=2),
     "ddg": methods.Delayed,
     "features-replay": lambda: methods.Delayed(recompute=True),
+    "corrected": methods.Corrected,
     "dfa": methods.DFA,
 }
 

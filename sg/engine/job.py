@@ -95,7 +95,7 @@ class Job:
     def prepare(self, task: Task) -> None:
         """The host's share of a task: all that depends on the batch's number, apart from random seeds."""
         if task.op.slack is None:
-            factor = self.feed.rates[task.batch]
+            factor = self.feed.rates[task.batch + task.op.lag * task.op.current_rate]
             for part in self.workers[task.op.stage].stage.parts:
                 part.learner.set_rate(factor)
 

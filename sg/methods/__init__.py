@@ -2,6 +2,7 @@
 
 from sg.methods.backprop import Backprop
 from sg.methods.base import Method, Worker, forward_op, locked_plan, merged, to_previous
+from sg.methods.corrected import Corrected, CorrectedWorker
 from sg.methods.delayed import Delayed, DelayedWorker
 from sg.methods.dfa import DFA, DFAWorker
 from sg.methods.dni import DNI, DNIWorker, Predicting, unlocked_plan
@@ -21,6 +22,8 @@ __all__ = [
     "DFA",
     "DNI",
     "Backprop",
+    "Corrected",
+    "CorrectedWorker",
     "DFAWorker",
     "DNIWorker",
     "Delayed",

@@ -111,6 +111,7 @@ class Part(Unwatched):
         outputs: Sequence[Tensor],
         arriving: Sequence[Tensor | None] | None = None,
         inputs: Sequence[Tensor] = (),
+        retain_graph: bool = False,
     ) -> tuple[list[Tensor | None], list[Tensor | None]]:
         """The gradients of the parameters and of `inputs`. With no `arriving`, the outputs are losses."""
         wanted = [*self.learner.parameters, *inputs]
@@ -132,7 +133,7 @@ class Part(Unwatched):
                 # It sets the shared generator while it recomputes, and then hides that it did.
                 self.uses_rng["backward"] = True
             with self.seeded("backward", batch) if self.uses_rng.get("backward", True) else nullcontext():
-                found = list(torch.autograd.grad(roots, wanted, seeds, allow_unused=True))
+                found = list(torch.autograd.grad(roots, wanted, seeds, retain_graph, allow_unused=True))
         split = len(self.learner.parameters)
         return found[:split], found[split:]
 

@@ -34,6 +34,8 @@ class Op(NamedTuple):
     """Set for an operation that uses none of its stage's changing state, and so is outside its order.
     No reader needs its result until this many ticks later."""
     args: tuple[Any, ...] = ()
+    current_rate: bool = False
+    """Whether a late update takes the learning rate of the tick in which it runs, and not its batch's."""
 
 
 Plan = tuple[Op, ...]

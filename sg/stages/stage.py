@@ -95,7 +95,12 @@ class Stage(Unwatched):
         return Tape(found.inputs, list(found.outputs.values()), found.value, labels, found.at_cut)
 
     def backward(
-        self, batch: int, tape: Tape, gradient: Gradients | None = None, source: Hook | None = None
+        self,
+        batch: int,
+        tape: Tape,
+        gradient: Gradients | None = None,
+        source: Hook | None = None,
+        retain_graph: bool = False,
     ) -> StageGradients:
         """Backpropagate the loss or, through the injector, `gradient`. Nothing is updated.
 
@@ -106,7 +111,8 @@ class Stage(Unwatched):
             outputs, gradient = inject(
                 self.injector, self.part, batch, outputs, tape.at_cut, gradient, source
             )
-        return StageGradients(*self.part.gradients(batch, outputs, gradient, tape.inputs), gradient or ())
+        found = self.part.gradients(batch, outputs, gradient, tape.inputs, retain_graph)
+        return StageGradients(*found, gradient or ())
 
     def scale(self, labels: Any) -> Tensor | float:
         """The loss over its batch mean, for a batch with these labels."""

@@ -66,7 +66,9 @@ def test_the_stage_updates_from_what_the_hook_returns(name):
 
     hooked(engine, constant).run(DATA)
     assert len(seen) > 4 and set(seen) == {engine.injectors["0"]}
-    torch.testing.assert_close(engine.model[0].bias, model[0].bias - 0.1 * 0.01 * 8 * len(seen))
+    # The hook gets each batch's SG and then its true gradient, which takes the SG's place.
+    updates = len(DATA) if name.startswith("corrected") else len(seen)
+    torch.testing.assert_close(engine.model[0].bias, model[0].bias - 0.1 * 0.01 * 8 * updates)
 
 
 def test_backprop_with_a_hook_is_a_plain_loop_with_a_tensor_hook():

@@ -1,0 +1,2 @@
+_target_: sg.methods.Corrected
+predictor_lr_factor: 1.0
