@@ -28,6 +28,7 @@ schedule:
 train:
   steps: 3000
   batch_size: 256
+  clip: null  # the largest norm of an update's gradient
   precision: fp32
   kernels: auto
   log_every: 50

@@ -4,7 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from sg import data, engine, methods, models, predictors, recurrent, runs
+    from sg import data, engine, methods, models, optim, predictors, recurrent, runs
     from sg.engine import Engine
     from sg.errors import LeakError, NonFiniteError, StageError, UsageError
     from sg.injection import Decoupled, GradientInjector, decouple
@@ -26,6 +26,7 @@ __all__ = [
     "engine",
     "methods",
     "models",
+    "optim",
     "predictors",
     "recurrent",
     "runs",

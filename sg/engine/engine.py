@@ -31,6 +31,7 @@ from sg.kernels import keep_freed_memory, resolve_kernels
 from sg.limits import MAX_DELAY
 from sg.losses import Loss, default_loss
 from sg.methods import DNI, Method
+from sg.optim.roles import hidden_matrices
 from sg.partition.chain import Chain
 from sg.partition.cutting import find_cuts, restored_on_failure
 from sg.partition.placement import After, Every
@@ -62,6 +63,7 @@ class Engine(Unwatchable):
         num_classes: int | None = None,
         optimizer: OptimizerFactory | None = None,
         lr_schedule: Callable[[int], float] | None = None,
+        clip: float | None = None,
         delay: int = 1,
         free_running: bool | Sequence[str] = False,
         executor: str | Executor = "auto",
@@ -74,6 +76,8 @@ class Engine(Unwatchable):
     ) -> None:
         if not isinstance(delay, int) or not 0 <= delay <= MAX_DELAY:
             raise UsageError(f"The delay must be a whole number from 0 to {MAX_DELAY}, not {delay}.")
+        if clip is not None and not clip > 0:
+            raise UsageError(f"clip must be a norm above 0, or None for no clipping, not {clip}.")
         if precision not in ("fp32", "bf16"):
             raise unknown("precision", precision, ("fp32", "bf16"))
         if not isinstance(example, tuple | list) or len(example) != 2:
@@ -95,6 +99,7 @@ class Engine(Unwatchable):
             seed,
             precision == "bf16",
             self.kernels == "onednn",
+            clip,
         )
         self._example = fresh_copy(map_tensors(lambda tensor: tensor.to(self.device), tuple(example)))
         loss = default_loss if loss is None else loss
@@ -107,6 +112,9 @@ class Engine(Unwatchable):
                 model, rule, self._example[0], tied, carries_skips=True, shares_weights=shares
             )
             self.cuts = list(trial.nodes)
+            if clip is not None and self.cuts and self.method.end_to_end:
+                raise UsageError("clip needs a global norm under this method, so use one stage.")
+            self._settings.hidden = hidden_matrices(model, trial.output)
             self._split = split_for(model, self.cuts, self._example, loss, self.method.end_to_end)
             self.stages = assemble(
                 self._split, trial, self._example, loss, num_classes, self._settings, self.device
@@ -312,6 +320,7 @@ class Engine(Unwatchable):
             "plan": repr(plan),
             "cuts": self.cuts,
             "seed": self.seed,
+            "clip": self._settings.clip,
             "device": self.device.type,
             "precision": self._settings.bf16,
             "optimizer": [f"{type(each).__name__} {each.defaults}" for each in optimizers if each],

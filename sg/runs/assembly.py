@@ -16,6 +16,7 @@ from sg.data.base import Batch
 from sg.engine import Engine
 from sg.engine.executors import Executor
 from sg.errors import UsageError, unknown
+from sg.optim.roles import Parameters
 from sg.partition import Balanced, Every
 from sg.runs.config.components import build, build_factory, build_function, call
 from sg.runs.config.schema import Config, Injection, Schedule
@@ -74,7 +75,8 @@ def build_engine_and_state(
 ) -> tuple[Engine, PythonState]:
     example = next(training_batches(config, data, 0))
     optimizer = build_factory("optim", config.optim)
-    call("optim", optimizer, [nn.Parameter(torch.zeros(1, 1))])  # a bad setting is refused here, by name
+    samples = [nn.Parameter(torch.zeros(2, 2)) for _ in range(2)]
+    call("optim", optimizer, Parameters(samples, {samples[0]}))  # a bad setting is refused here, by name
     with _parameters_within_memory(torch.device(config.device)), seeded_globals(config.seed, "engine"):
         model = build_model(config, data)
         loss = None if config.loss is None else build_function("loss", config.loss)
@@ -88,6 +90,7 @@ def build_engine_and_state(
             num_classes=None if data.task == "regression" else data.num_outputs,
             optimizer=optimizer,
             lr_schedule=partial(rate_factor, config.lr_schedule),
+            clip=config.train.clip,
             delay=config.schedule.delay,
             free_running=_order(config.schedule),
             executor=executor or build_executor(config) or "auto",

@@ -124,6 +124,7 @@ CHANGES: list[Change] = [
     Changed("experiment/repeat_copy_dni", "train.select_by", old=ABSENT, new=None),
     Changed("experiment/rows_dni", "train.select_by", old=ABSENT, new=None),
     Changed("experiment/two_networks", "train.select_by", old=ABSENT, new=None),
+    Added("config", "train.clip", old=None, new=None),
 ]
 
 

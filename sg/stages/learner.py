@@ -1,7 +1,7 @@
 """A set of parameters with an optimiser of its own."""
 
 import inspect
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence, Set
 from contextlib import contextmanager
 from functools import partial
 from operator import attrgetter
@@ -12,12 +12,14 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from sg.errors import UsageError
+from sg.optim.roles import Parameters
 from sg.python_state.reach import Unwatched
 from sg.stages.adam import DirectUpdate, direct_update
+from sg.stages.clipping import clipped
 from sg.stages.rates import Rates
 from sg.stages.recorder import RECORDER
 
-OptimizerFactory = Callable[[list[nn.Parameter]], Optimizer]
+OptimizerFactory = Callable[[Parameters], Optimizer]
 
 _UNSETTLED = {"params", "lr", "fused"}
 _gradient_hooks = attrgetter("_backward_hooks")
@@ -27,10 +29,20 @@ _accumulate_hooks = attrgetter("_post_accumulate_grad_hooks")
 class Learner(Unwatched):
     """Gradients are passed in and never left on the parameters, so an update depends on nothing else."""
 
-    def __init__(self, module: nn.Module, factory: OptimizerFactory, rate_factor: float = 1.0) -> None:
+    def __init__(
+        self,
+        module: nn.Module,
+        factory: OptimizerFactory,
+        rate_factor: float = 1.0,
+        clip: float | None = None,
+        hidden: Set[Tensor] = frozenset(),
+    ) -> None:
+        self.clip = clip
         self.parameters = [parameter for parameter in module.parameters() if parameter.requires_grad]
         self.optimizer = (
-            _fastest(factory, module, self.parameters)(self.parameters) if self.parameters else None
+            _fastest(factory, module, self.parameters)(Parameters(self.parameters, hidden))
+            if self.parameters
+            else None
         )
         if {each for group in self._groups for each in group["params"]} - set(self.parameters):
             raise UsageError(
@@ -94,6 +106,8 @@ class Learner(Unwatched):
             return
         gradients = [_laid_out_like(*pair) for pair in zip(self.parameters, gradients, strict=True)]
         hooked = any(map(_accumulate_hooks, self.parameters))
+        if self.clip is not None:
+            gradients = clipped(gradients, self.clip)
         if self._direct is not None and not hooked and self._direct.is_current():
             self._direct(gradients)
             return

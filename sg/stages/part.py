@@ -34,6 +34,9 @@ class Settings(Unwatched):
     seed: int = 0
     bf16: bool = False
     onednn: bool = False
+    clip: float | None = None
+    hidden: frozenset[Tensor] = frozenset()
+    """The model's hidden matrices."""
     seed_every_call: bool = True
     """Concurrent executors turn this off: seeding takes a lock, so they seed only the parts that draw."""
     seeding: Seeding = seeded_call
@@ -71,7 +74,9 @@ class Part(Unwatched):
 
     def __post_init__(self) -> None:
         self.module.to(self.device)
-        self.learner = Learner(self.module, self.settings.optimizer, self.rate_factor)
+        self.learner = Learner(
+            self.module, self.settings.optimizer, self.rate_factor, self.settings.clip, self.settings.hidden
+        )
 
     @cached_property
     def storages(self) -> set[int]:

@@ -40,6 +40,7 @@ class Schedule:
 class Train:
     steps: int
     batch_size: int
+    clip: float | None
     precision: str
     kernels: str
     log_every: int

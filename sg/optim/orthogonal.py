@@ -1,0 +1,67 @@
+"""PyTorch's Muon for hidden matrices and its AdamW for the rest, as one optimiser."""
+
+from typing import Any
+
+from torch.optim import AdamW, Muon, Optimizer
+
+from sg.errors import UsageError
+from sg.optim.roles import Parameters
+
+
+def muon(
+    parameters: Parameters,
+    lr: float = 1e-3,
+    *,
+    adamw_lr: float | None = None,
+    weight_decay: float = 0.01,
+    momentum: float = 0.95,
+    nesterov: bool = True,
+    adjust_lr_fn: str = "match_rms_adamw",
+    betas: tuple[float, float] = (0.9, 0.999),
+) -> Optimizer:
+    """An `optimizer` for `sg.Engine`. AdamW trains embeddings, readouts, vectors, kernels and predictors.
+
+    Muon's step is scaled to the size of AdamW's, so one rate serves both unless `adamw_lr` is given.
+    """
+    if not isinstance(parameters, Parameters):
+        raise UsageError(
+            "sg.optim.muon needs the parameters that sg.Engine passes, as in "
+            "`optimizer=partial(sg.optim.muon, lr=3e-3)`. In your own loop, use torch.optim.Muon."
+        )
+    groups = parameters if isinstance(parameters[0], dict) else [{"params": parameters}]
+    matrices: list[dict[str, Any]] = []
+    others: list[dict[str, Any]] = []
+    for group in groups:
+        forced = group.get("muon")
+        for chosen, wanted in ((matrices, True), (others, False)):
+            members = [
+                each
+                for each in group["params"]
+                if (each in parameters.hidden if forced is None else forced) == wanted
+            ]
+            if members:
+                chosen.append({**group, "params": members})
+    inner: list[Optimizer] = []
+    if matrices:
+        inner.append(Muon(matrices, lr, weight_decay, momentum, nesterov, adjust_lr_fn=adjust_lr_fn))
+    if others:
+        fused = all(each.is_contiguous() for group in others for each in group["params"])
+        rate = lr if adamw_lr is None else adamw_lr
+        inner.append(AdamW(others, rate, betas, weight_decay=weight_decay, fused=fused))
+    return inner[0] if len(inner) == 1 else MuonWithAdamW(*inner)
+
+
+class MuonWithAdamW(Optimizer):
+    """Holds the groups and the state of both, so that schedules and checkpoints see one optimiser."""
+
+    def __init__(self, muon: Optimizer, adamw: Optimizer) -> None:
+        super().__init__([*muon.param_groups, *adamw.param_groups], {})
+        self.defaults = {"muon": muon.defaults, "adamw": adamw.defaults}
+        self._muon, self._adamw = muon, adamw
+
+    def step(self, closure: None = None) -> None:  # type: ignore[override]
+        # Loading a state replaces the groups and the state.
+        for inner, own_key in ((self._muon, "ns_steps"), (self._adamw, "betas")):
+            inner.param_groups = [group for group in self.param_groups if own_key in group]
+            inner.state = self.state
+            inner.step()
