@@ -18,6 +18,7 @@ from sg.reports.formats import latex, markdown, spreadsheet
 from sg.reports.published import read_published
 from sg.reports.report import build_report
 from sg.reports.tables import tables
+from sg.runs.migrations import latest_revision
 from sg.sweeps.folder import SweepFolder
 from sg.sweeps.grammar import spell
 
@@ -30,7 +31,7 @@ def write_run(folder, summary, config):
     """The summary's "record" goes to run.json."""
     summary = dict(summary)
     folder.path.mkdir(parents=True)
-    folder.write_record({"config": config} | summary.pop("record", {}))
+    folder.write_record({"config": config, "revision": latest_revision()} | summary.pop("record", {}))
     folder.write_summary(summary)
     for step in range(10, summary["steps"] + 1, 10):
         error = (summary.get("val_error") or 0) + 20 - step
@@ -55,8 +56,8 @@ def make_sweep(tmp_path):
             if summary:
                 write_run(folder.trial(str(index)), summary, {})
                 folder.trial(str(index)).write_origins([{"commit": "abc123", "hardware": "A processor"}])
-        content = {"format": 1, "tune": [], "select": None, "trials": entries} | manifest
-        (folder.path / "sweep.json").write_text(json.dumps(content))
+        content = {"format": 1, "revision": latest_revision(), "tune": [], "select": None, "trials": entries}
+        (folder.path / "sweep.json").write_text(json.dumps(content | manifest))
         return folder.path
 
     return make
