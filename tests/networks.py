@@ -25,6 +25,8 @@ EVERY_METHOD = {
     "local-shared": lambda: methods.Local(share_readout=True, refresh=2),
     "ddg": methods.Delayed,
     "features-replay": lambda: methods.Delayed(recompute=True),
+    "error-feedback": lambda: methods.Delayed(constant=True, compensation="error_feedback"),
+    "look-ahead": lambda: methods.Delayed(compensation="look_ahead"),
     "corrected": methods.Corrected,
     "dfa": methods.DFA,
 }

@@ -125,6 +125,8 @@ CHANGES: list[Change] = [
     Changed("experiment/rows_dni", "train.select_by", old=ABSENT, new=None),
     Changed("experiment/two_networks", "train.select_by", old=ABSENT, new=None),
     Added("config", "train.clip", old=None, new=None),
+    Added("method/delayed", "constant", old=False, new=False),
+    Added("method/delayed", "compensation", old="none", new="none"),
 ]
 
 
