@@ -2,6 +2,7 @@
 
 from sg.data.arrays import npz
 from sg.data.artificial import hyperplane
+from sg.data.associative_recall import recall
 from sg.data.base import Data, Split
 from sg.data.bundled import digits
 from sg.data.characters import text, tiny_shakespeare
@@ -31,6 +32,7 @@ __all__ = [
     "mnist_streams",
     "npz",
     "penn_treebank",
+    "recall",
     "symbols",
     "text",
     "text_stream",
