@@ -13,9 +13,10 @@ from torch.utils.data import IterableDataset
 
 from sg.data.base import Data, Task, fingerprint, hold_out
 from sg.data.checks import MAX_CLASSES, require_integer, require_timeout
-from sg.data.loading import Loading, seeded_libraries
+from sg.data.loading import Loading
 from sg.data.streaming import IterableSplit, MapSplit
 from sg.errors import UsageError
+from sg.randomness import seeded_libraries
 from sg.trees import tensors_in
 
 log = logging.getLogger(__name__)

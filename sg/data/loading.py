@@ -1,38 +1,19 @@
 """How samples of a torch Dataset become batches on a device, the same with any number of workers."""
 
-import random
 import traceback
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, default_collate
 
 from sg.data.base import Batch
 from sg.errors import UsageError
-from sg.randomness import GENERATOR_LOCK, derive_seed, seeded
 from sg.trees import map_tensors
 
 IGNORED_LABEL = -100  # cross_entropy's ignore_index
-
-
-@contextmanager
-def seeded_libraries(*key: object) -> Iterator[None]:
-    """Like `seeded`, and also for the global generators of Python and NumPy, which augmentations use."""
-    with seeded(*key):
-        python_state, numpy_state = random.getstate(), np.random.get_state()
-        # Python and NumPy share an algorithm, so one seed for both would give them the same numbers.
-        random.seed(derive_seed("python", *key))
-        np.random.seed(divmod(derive_seed("numpy", *key), 2**32))
-        try:
-            yield
-        finally:
-            random.setstate(python_state)
-            np.random.set_state(numpy_state)
 
 
 @dataclass(frozen=True)

@@ -11,9 +11,9 @@ from torch import Tensor
 from torch.utils.data import Dataset, IterableDataset
 
 from sg.data.base import Batch, Split, sample_places, shuffled_indices
-from sg.data.loading import Loading, seeded_libraries
+from sg.data.loading import Loading
 from sg.errors import UsageError
-from sg.randomness import derive_seed
+from sg.randomness import derive_seed, seeded_libraries
 
 SHUFFLE_BUFFER = 1024
 PROBED_SAMPLES = 8

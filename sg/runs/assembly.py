@@ -18,11 +18,11 @@ from sg.engine.executors import Executor
 from sg.errors import UsageError, unknown
 from sg.optim.roles import Parameters
 from sg.partition import Balanced, Every
+from sg.randomness import seeded_globals
+from sg.runs.attributes import PlainAttributes
 from sg.runs.config.components import build, build_factory, build_function, call
-from sg.runs.config.schema import Config, Injection, Schedule
+from sg.runs.config.schema import Config, Injection, ScheduleSettings
 from sg.runs.folder import RunFolder
-from sg.runs.generators import seeded_globals
-from sg.runs.python_state import PythonState
 from sg.runs.rates import rate_factor
 
 COPIES_OF_A_PARAMETER = 4  # itself, its gradient and Adam's two moments
@@ -72,7 +72,7 @@ def build_engine(config: Config, data: Data, executor: Executor | None = None) -
 
 def build_engine_and_state(
     config: Config, data: Data, executor: Executor | None
-) -> tuple[Engine, PythonState]:
+) -> tuple[Engine, PlainAttributes]:
     example = next(training_batches(config, data, 0))
     optimizer = build_factory("optim", config.optim)
     samples = [nn.Parameter(torch.zeros(2, 2)) for _ in range(2)]
@@ -80,7 +80,7 @@ def build_engine_and_state(
     with _parameters_within_memory(torch.device(config.device)), seeded_globals(config.seed, "engine"):
         model = build_model(config, data)
         loss = None if config.loss is None else build_function("loss", config.loss)
-        state = PythonState(config.device, model=model, loss=loss)
+        state = PlainAttributes(config.device, model=model, loss=loss)
         engine = Engine(
             model,
             _cut_rule(config.injection),
@@ -114,7 +114,7 @@ def _cut_rule(injection: Injection) -> list[str] | Every | Balanced:
     return injection.after
 
 
-def _order(schedule: Schedule) -> bool | list[str]:
+def _order(schedule: ScheduleSettings) -> bool | list[str]:
     return schedule.free_running if schedule.replay is None else RunFolder(schedule.replay).order()
 
 

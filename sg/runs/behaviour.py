@@ -11,9 +11,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from sg.data import Data
-from sg.randomness import generator_states, seeded
+from sg.randomness import generator_states, seeded, seeded_globals
 from sg.runs.evaluation import Metric
-from sg.runs.generators import seeded_globals
 from sg.trees import call_with, map_tensors, tensors_in
 
 Probe = dict[str, Any]

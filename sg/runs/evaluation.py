@@ -12,10 +12,9 @@ from torch import Tensor
 from sg.data import Data, Split
 from sg.engine import Engine
 from sg.losses import IGNORED_LABEL, default_loss, main_output
-from sg.randomness import seeded
+from sg.randomness import seeded, seeded_globals
 from sg.runs.config import Config
 from sg.runs.config.components import build_function
-from sg.runs.generators import seeded_globals
 from sg.trees import map_tensors, tensors_in
 
 Metric = Callable[[Any, Any], Any]

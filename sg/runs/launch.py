@@ -6,10 +6,10 @@ from typing import Any
 from sg.data import Data
 from sg.engine import Engine
 from sg.engine.executors import Executor
+from sg.randomness import global_states, set_global_states
 from sg.runs.assembly import build_engine_and_state
 from sg.runs.config import Config
 from sg.runs.folder import new_folder
-from sg.runs.generators import global_states, set_global_states
 from sg.runs.plain_data import decode, encode
 from sg.runs.signals import StopRequest
 

@@ -12,11 +12,11 @@ from typing import Any
 import torch
 
 from sg.engine.executors import Distributed
+from sg.randomness import seeded_globals
 from sg.runs.assembly import build_data, build_executor, resolve_device
 from sg.runs.config import Config
 from sg.runs.config.components import build
 from sg.runs.folder import PLOT, RunFolder
-from sg.runs.generators import seeded_globals
 from sg.runs.launch import Launch
 from sg.runs.loggers import Logger
 from sg.runs.loop import Loop

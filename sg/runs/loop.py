@@ -22,6 +22,7 @@ from sg.data import Data, Split
 from sg.data.base import Batch
 from sg.engine import Engine
 from sg.errors import UsageError
+from sg.randomness import seeded_globals
 from sg.runs import first_steps
 from sg.runs.assembly import training_batches
 from sg.runs.behaviour import Prober
@@ -29,7 +30,6 @@ from sg.runs.checkpoints import checkpoint_at, fitting_weights, load_checkpoint,
 from sg.runs.config import Config
 from sg.runs.evaluation import Evaluator
 from sg.runs.folder import Row, RunFolder
-from sg.runs.generators import seeded_globals
 from sg.runs.launch import Launch
 from sg.runs.loggers import Logger
 from sg.runs.rates import rate_factor

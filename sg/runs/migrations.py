@@ -36,7 +36,7 @@ ABSENT: Any = ...  # the value of a key that a file does not set
 
 
 @dataclass(frozen=True)
-class Change:
+class ConfigEdit:
     file: str
     key: str
 
@@ -49,7 +49,7 @@ class Change:
 
 
 @dataclass(frozen=True)
-class Changed(Change):
+class Changed(ConfigEdit):
     old: Any
     new: Any
     in_python: bool | None = None  # whether the default in the `_target_`'s signature changed with it
@@ -63,7 +63,7 @@ class Changed(Change):
 
 
 @dataclass(frozen=True)
-class Added(Change):
+class Added(ConfigEdit):
     old: Any
     new: Any
 
@@ -76,7 +76,7 @@ class Added(Change):
 
 
 @dataclass(frozen=True)
-class Renamed(Change):
+class Renamed(ConfigEdit):
     to: str
 
     def undo(self, content: Node) -> None:
@@ -87,7 +87,7 @@ class Renamed(Change):
 
 
 @dataclass(frozen=True)
-class Removed(Change):
+class Removed(ConfigEdit):
     old: Any
 
     def undo(self, content: Node) -> None:
@@ -99,7 +99,7 @@ class Removed(Change):
             _put(settings, self.key, ABSENT)
 
 
-CHANGES: list[Change] = [
+CHANGES: list[ConfigEdit] = [
     *(
         Added(f"data/{file}", key, old=off, new=off)
         for file in ("digits", "mnist", "fashion_mnist", "cifar10", "cifar10_jpeg", "npz", "image_folder")
@@ -189,7 +189,7 @@ def built_in(file: str) -> Node:
     return cast(Node, OmegaConf.to_container(OmegaConf.load(BUILT_IN / f"{file}.yaml")))
 
 
-def _since(revision: int) -> Iterator[tuple[int, Change]]:
+def _since(revision: int) -> Iterator[tuple[int, ConfigEdit]]:
     return enumerate(CHANGES[revision:], revision)
 
 

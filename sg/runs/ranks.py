@@ -19,13 +19,13 @@ from sg.engine.executors.distributed.rendezvous import launch_store
 from sg.engine.executors.distributed.wire import loaded, saved
 from sg.errors import UsageError
 from sg.kernels import resolve_kernels
+from sg.randomness import seeded_globals
 from sg.runs.assembly import build_data
+from sg.runs.attributes import changes
 from sg.runs.behaviour import arithmetic
 from sg.runs.config import Config
 from sg.runs.config.schema import flatten
-from sg.runs.generators import seeded_globals
 from sg.runs.launch import Launch
-from sg.runs.python_state import changes
 from sg.runs.resume import differences, with_choices
 from sg.runs.signals import Interrupted, StopRequest
 

@@ -31,10 +31,10 @@ def load_trained(path: str | Path, data: "Data | None" = None, *, steps: int | N
     import torch
 
     from sg.runs.assembly import build_data, build_model
+    from sg.runs.attributes import PlainAttributes
     from sg.runs.behaviour import Prober
     from sg.runs.checkpoints import checkpoint_at, fitting_weights
     from sg.runs.lifecycle import weights_sha256
-    from sg.runs.python_state import PythonState
 
     folder = RunFolder(path)
     record, current, finishes = folder.record(), folder.summary(), folder.finishes()
@@ -65,7 +65,7 @@ def load_trained(path: str | Path, data: "Data | None" = None, *, steps: int | N
             f"The checkpoint in {folder.path} is damaged: its weights are not those that were scored."
         )
     if "probe" in checkpoint:  # 0.1.0 stored only the weights
-        attributes = PythonState("cpu", model=model)
+        attributes = PlainAttributes("cpu", model=model)
         attributes.load(checkpoint["python"]["attributes"])
         prober = Prober(data, config.train["batch_size"], torch.device("cpu"))
         with attributes.preserved():

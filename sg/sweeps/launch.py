@@ -14,7 +14,7 @@ from sg.runs import Config
 from sg.runs.resume import continuing, require_same_data
 from sg.sweeps.cluster import SubmititWorker
 from sg.sweeps.folder import SweepFolder, TrialFolder
-from sg.sweeps.local import LocalWorker, cores, free_gpus
+from sg.sweeps.local import ProcessWorker, cores, free_gpus
 from sg.sweeps.origin import commit
 from sg.sweeps.pool import TrialWorker, run_tasks
 from sg.sweeps.spec import Spec
@@ -83,7 +83,7 @@ def _workers(
             threads = max(1, min(threads, int(asked)))
     shares = [gpus[index % len(gpus)] if gpus else None for index in range(count)]
     if cluster is None:
-        return [LocalWorker(gpu) for gpu in shares], threads
+        return [ProcessWorker(gpu) for gpu in shares], threads
     resources = {"cpus_per_task": threads} | spec.resources
     return [SubmititWorker(cluster, path, resources, gpu) for gpu in shares], resources["cpus_per_task"]
 

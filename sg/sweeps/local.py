@@ -30,7 +30,7 @@ def free_gpus(configs: list[Config]) -> list[str]:
     return visible.split(",")[:count] if visible else [str(index) for index in range(count)]
 
 
-class LocalWorker:
+class ProcessWorker:
     """Starts its process when it first has work, and again after that process has ended."""
 
     def __init__(self, gpu: str | None) -> None:

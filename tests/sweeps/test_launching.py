@@ -14,7 +14,7 @@ from sg.runs import compose, run
 from sg.sweep import results_table
 from sg.sweeps.command import sweep
 from sg.sweeps.folder import SweepFolder
-from sg.sweeps.local import LocalWorker
+from sg.sweeps.local import ProcessWorker
 from sg.sweeps.task import run_trial
 
 TINY = [
@@ -38,7 +38,7 @@ def infinite(output, y):
     return cross_entropy(output, y) / 0
 
 def slow(output, y):
-    if "SLOW" in os.environ:
+    if "SLOW" in os.environ and any(pathlib.Path("out").rglob("run.json")):  # not in the set-up's trials
         pathlib.Path("training").touch()
         time.sleep(0.3)
     return cross_entropy(output, y)
@@ -76,14 +76,14 @@ def weights_alone(*overrides):
 
 
 def test_a_killed_worker_and_a_diverged_trial_fail_alone(capsys, monkeypatch):
-    before, submit = psutil.Process().children(), LocalWorker.submit
+    before, submit = psutil.Process().children(), ProcessWorker.submit
 
     def submit_and_kill_the_first(worker, task):
         submit(worker, task)
         if task.config.loss is None:
             worker._process.kill()
 
-    monkeypatch.setattr(LocalWorker, "submit", submit_and_kill_the_first)
+    monkeypatch.setattr(ProcessWorker, "submit", submit_and_kill_the_first)
     assert sweep([*SHORT, "loss=null,sweep_losses.infinite,sweep_losses.fine"], results_table) == 1
     table, messages = capsys.readouterr()
     assert "2 of 3 trials failed" in messages and "by signal 9" in messages and "finite" in messages

@@ -30,7 +30,7 @@ class Injection:
 
 
 @dataclass
-class Schedule:
+class ScheduleSettings:
     delay: int
     free_running: bool
     replay: str | None
@@ -86,7 +86,7 @@ class Config:
     predictor: Node
     predictor_at: Node
     injection: Injection
-    schedule: Schedule
+    schedule: ScheduleSettings
     train: Train
     optim: Node
     lr_schedule: RateSchedule

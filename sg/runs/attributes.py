@@ -21,7 +21,7 @@ class _Slot(NamedTuple):
     value: Any
 
 
-class PythonState:
+class PlainAttributes:
     """Make it when the roots have just been constructed."""
 
     def __init__(self, device: torch.device | str, **roots: Any) -> None:
