@@ -29,6 +29,7 @@ train:
   steps: 3000
   batch_size: 256
   clip: null  # the largest norm of an update's gradient
+  accumulate: 1  # batches in an update, which uses their mean; a step is still one batch
   precision: fp32
   kernels: auto
   log_every: 50
@@ -38,6 +39,8 @@ train:
   diagnose_every: 0  # 0: never; each diagnosis is a full backward pass, with its memory
   checkpoint_every: 500  # 0: only at the end and when interrupted
   trace: false
+
+groups: {}  # name -> {params: names or patterns, ...the optimiser's settings for them}
 
 lr_schedule:
   kind: step  # constant, step or cosine

@@ -31,6 +31,7 @@ from sg.kernels import keep_freed_memory, resolve_kernels
 from sg.limits import MAX_DELAY
 from sg.losses import Loss, default_loss
 from sg.methods import DNI, Method
+from sg.optim.groups import Group, patterns, require_known_settings, settings_by_parameter
 from sg.optim.roles import hidden_matrices
 from sg.partition.chain import Chain
 from sg.partition.cutting import find_cuts, restored_on_failure
@@ -40,6 +41,7 @@ from sg.python_state.reach import Unwatchable
 from sg.stages.learner import OptimizerFactory
 from sg.stages.part import Settings, gathered
 from sg.stages.rates import NO_RATE
+from sg.stages.recipe import Recipe
 from sg.stages.schedule import Plan, PlanContext, Schedule
 from sg.trees import call_with, map_tensors
 
@@ -63,7 +65,9 @@ class Engine(Unwatchable):
         num_classes: int | None = None,
         optimizer: OptimizerFactory | None = None,
         lr_schedule: Callable[[int], float] | None = None,
+        groups: Sequence[Group] = (),
         clip: float | None = None,
+        accumulate: int = 1,
         delay: int = 1,
         free_running: bool | Sequence[str] = False,
         executor: str | Executor = "auto",
@@ -76,8 +80,7 @@ class Engine(Unwatchable):
     ) -> None:
         if not isinstance(delay, int) or not 0 <= delay <= MAX_DELAY:
             raise UsageError(f"The delay must be a whole number from 0 to {MAX_DELAY}, not {delay}.")
-        if clip is not None and not clip > 0:
-            raise UsageError(f"clip must be a norm above 0, or None for no clipping, not {clip}.")
+        recipe = Recipe(clip, accumulate)
         if precision not in ("fp32", "bf16"):
             raise unknown("precision", precision, ("fp32", "bf16"))
         if not isinstance(example, tuple | list) or len(example) != 2:
@@ -99,7 +102,7 @@ class Engine(Unwatchable):
             seed,
             precision == "bf16",
             self.kernels == "onednn",
-            clip,
+            recipe,
         )
         self._example = fresh_copy(map_tensors(lambda tensor: tensor.to(self.device), tuple(example)))
         loss = default_loss if loss is None else loss
@@ -112,14 +115,15 @@ class Engine(Unwatchable):
                 model, rule, self._example[0], tied, carries_skips=True, shares_weights=shares
             )
             self.cuts = list(trial.nodes)
-            if clip is not None and self.cuts and self.method.end_to_end:
-                raise UsageError("clip needs a global norm under this method, so use one stage.")
-            self._settings.hidden = hidden_matrices(model, trial.output)
+            recipe.groups = settings_by_parameter(model, groups)
+            recipe.hidden = hidden_matrices(model, trial.output)
             self._split = split_for(model, self.cuts, self._example, loss, self.method.end_to_end)
             self.stages = assemble(
                 self._split, trial, self._example, loss, num_classes, self._settings, self.device
             )
         del trial
+        require_known_settings(groups, (stage.part.learner.optimizer for stage in self.stages))
+        self._groups = sorted(map(patterns, groups))
         self.order = Order(len(self.stages), free_running)
         if self.order.free and not self.method.runs_freely:
             raise UsageError(
@@ -133,7 +137,7 @@ class Engine(Unwatchable):
         self._failed = False
         self._watch = ModelWatch(model)
         self._rates: dict[int, float] = {}
-        steady = self.method.plan(PlanContext(len(self.stages), delay, batch=2**40, seed=seed))
+        steady = self.method.plan(PlanContext(len(self.stages), delay, 2**40, seed, clips=clip is not None))
         costs = stage_costs(self._split, self.stages, self._example)
         self.executor = choose_executor(executor, self.device, steady, costs, self.order.free)
         self.executor.prepare(costs, self._deciding_settings(steady))
@@ -305,8 +309,15 @@ class Engine(Unwatchable):
         self._attach()
 
     def _identity(self) -> dict[str, Any]:
-        """The settings on which the messages in flight depend."""
-        return {"method": type(self.method).__name__, "delay": self.delay, "free_running": self.order.free}
+        """The settings on which the messages in flight, and the optimisers' states, depend."""
+        accumulate = self._settings.recipe.accumulate
+        return {
+            "method": type(self.method).__name__,
+            "delay": self.delay,
+            "free_running": self.order.free,
+            **({"accumulate": accumulate} if accumulate > 1 else {}),
+            **({"groups": self._groups} if self._groups else {}),
+        }
 
     def _deciding_settings(self, plan: Plan) -> dict[str, Any]:
         optimizers = (part.learner.optimizer for stage in self.stages for part in stage.parts)
@@ -320,7 +331,8 @@ class Engine(Unwatchable):
             "plan": repr(plan),
             "cuts": self.cuts,
             "seed": self.seed,
-            "clip": self._settings.clip,
+            "clip": self._settings.recipe.clip,
+            "groups": list(self._settings.recipe.groups.values()),
             "device": self.device.type,
             "precision": self._settings.bf16,
             "optimizer": [f"{type(each).__name__} {each.defaults}" for each in optimizers if each],
@@ -329,8 +341,9 @@ class Engine(Unwatchable):
         }
 
     def _plan(self, batch: int) -> Plan:
+        clips = self._settings.recipe.clip is not None
         return self.method.plan(
-            PlanContext(len(self.stages), self.delay, batch, self.seed, self.order.active(batch))
+            PlanContext(len(self.stages), self.delay, batch, self.seed, self.order.active(batch), clips)
         )
 
     def _require_whole(self) -> None:

@@ -87,6 +87,7 @@ class Job:
         started = time.perf_counter()
         self.prepare(task)
         messages, metrics = (compute or self.compute)(task, inputs)
+        self.conclude(task)
         self.record(task, metrics)
         if self.timeline is not None:
             self.timeline.add(task, started, time.perf_counter())
@@ -99,6 +100,19 @@ class Job:
             for part in self.workers[task.op.stage].stage.parts:
                 part.learner.set_rate(factor)
 
+    def conclude(self, task: Task) -> None:
+        """The updates that fall due with a task. No graph holds them, since only some batches have them."""
+        if task.op.slack is None:
+            try:
+                for part in self.workers[task.op.stage].stage.parts:
+                    part.learner.conclude()
+            except Exception as error:
+                raise self._failure(task, error) from error
+
+    def _failure(self, task: Task, error: Exception) -> StageError:
+        name = self.workers[task.op.stage].stage.name
+        return StageError(f"{name} failed at step {task.batch + 1}. {type(error).__name__}: {error}")
+
     def compute(self, task: Task, inputs: Sequence[Any]) -> tuple[Messages, Metrics]:
         op = task.op
         worker = self.workers[op.stage]
@@ -108,8 +122,7 @@ class Job:
             )
             messages = {(kind, stage, task.batch): result[kind] for kind, stage in op.writes}
         except Exception as error:
-            cause = f"{type(error).__name__}: {error}"
-            raise StageError(f"{worker.stage.name} failed at step {task.batch + 1}. {cause}") from error
+            raise self._failure(task, error) from error
         return messages, result.get("metrics", {})
 
     def record(self, task: Task, metrics: Metrics) -> None:

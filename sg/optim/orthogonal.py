@@ -40,7 +40,7 @@ def muon(
                 if (each in parameters.hidden if forced is None else forced) == wanted
             ]
             if members:
-                chosen.append({**group, "params": members})
+                chosen.append({**group, "params": members, "muon": wanted})
     inner: list[Optimizer] = []
     if matrices:
         inner.append(Muon(matrices, lr, weight_decay, momentum, nesterov, adjust_lr_fn=adjust_lr_fn))
@@ -48,7 +48,9 @@ def muon(
         fused = all(each.is_contiguous() for group in others for each in group["params"])
         rate = lr if adamw_lr is None else adamw_lr
         inner.append(AdamW(others, rate, betas, weight_decay=weight_decay, fused=fused))
-    return inner[0] if len(inner) == 1 else MuonWithAdamW(*inner)
+    optimizer = inner[0] if len(inner) == 1 else MuonWithAdamW(*inner)
+    optimizer.defaults["muon"] = None  # a setting that a group may have
+    return optimizer
 
 
 class MuonWithAdamW(Optimizer):
@@ -56,12 +58,12 @@ class MuonWithAdamW(Optimizer):
 
     def __init__(self, muon: Optimizer, adamw: Optimizer) -> None:
         super().__init__([*muon.param_groups, *adamw.param_groups], {})
-        self.defaults = {"muon": muon.defaults, "adamw": adamw.defaults}
+        self.defaults = {**adamw.defaults, **muon.defaults, "adamw_lr": adamw.defaults["lr"]}
         self._muon, self._adamw = muon, adamw
 
     def step(self, closure: None = None) -> None:  # type: ignore[override]
         # Loading a state replaces the groups and the state.
-        for inner, own_key in ((self._muon, "ns_steps"), (self._adamw, "betas")):
-            inner.param_groups = [group for group in self.param_groups if own_key in group]
+        for inner, is_muon in ((self._muon, True), (self._adamw, False)):
+            inner.param_groups = [group for group in self.param_groups if group["muon"] == is_muon]
             inner.state = self.state
             inner.step()

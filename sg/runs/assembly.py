@@ -75,6 +75,7 @@ def build_engine_and_state(
 ) -> tuple[Engine, PlainAttributes]:
     example = next(training_batches(config, data, 0))
     optimizer = build_factory("optim", config.optim)
+    is_constant = config.lr_schedule.kind == "constant" and not config.lr_schedule.warmup
     samples = [nn.Parameter(torch.zeros(2, 2)) for _ in range(2)]
     call("optim", optimizer, Parameters(samples, {samples[0]}))  # a bad setting is refused here, by name
     with _parameters_within_memory(torch.device(config.device)), seeded_globals(config.seed, "engine"):
@@ -89,8 +90,10 @@ def build_engine_and_state(
             loss=loss,
             num_classes=None if data.task == "regression" else data.num_outputs,
             optimizer=optimizer,
-            lr_schedule=partial(rate_factor, config.lr_schedule),
+            lr_schedule=None if is_constant else partial(rate_factor, config.lr_schedule),
+            groups=list(config.groups.values()),
             clip=config.train.clip,
+            accumulate=config.train.accumulate,
             delay=config.schedule.delay,
             free_running=_order(config.schedule),
             executor=executor or build_executor(config) or "auto",

@@ -1,7 +1,7 @@
 """A set of parameters with an optimiser of its own."""
 
 import inspect
-from collections.abc import Callable, Iterator, Sequence, Set
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from operator import attrgetter
@@ -12,12 +12,15 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from sg.errors import UsageError
+from sg.optim.groups import grouped
 from sg.optim.roles import Parameters
 from sg.python_state.reach import Unwatched
+from sg.stages.accumulation import Accumulator
 from sg.stages.adam import DirectUpdate, direct_update
-from sg.stages.clipping import clipped
+from sg.stages.clipping import clipped, total_norm
 from sg.stages.rates import Rates
-from sg.stages.recorder import RECORDER
+from sg.stages.recipe import Recipe
+from sg.stages.recorder import Gradients, in_python
 
 OptimizerFactory = Callable[[Parameters], Optimizer]
 
@@ -34,24 +37,22 @@ class Learner(Unwatched):
         module: nn.Module,
         factory: OptimizerFactory,
         rate_factor: float = 1.0,
-        clip: float | None = None,
-        hidden: Set[Tensor] = frozenset(),
+        recipe: Recipe | None = None,
     ) -> None:
-        self.clip = clip
+        recipe = recipe or Recipe()
         self.parameters = [parameter for parameter in module.parameters() if parameter.requires_grad]
-        self.optimizer = (
-            _fastest(factory, module, self.parameters)(Parameters(self.parameters, hidden))
-            if self.parameters
-            else None
-        )
+        given = Parameters(grouped(self.parameters, recipe.groups), recipe.hidden)
+        self.optimizer = _fastest(factory, module, self.parameters)(given) if given else None
+        self._clip = recipe.clip
+        self.accumulator = Accumulator(self.parameters, recipe.accumulate) if recipe.accumulate > 1 else None
         if {each for group in self._groups for each in group["params"]} - set(self.parameters):
             raise UsageError(
                 "`optimizer` is called for each stage and predictor, and must hold only the parameters that "
                 "it is given, as in `lambda parameters: torch.optim.Adam(parameters)`."
             )
         self._direct: DirectUpdate | None = None
-        self.capturable = self.optimizer is None or _make_capturable(self.optimizer)
-        """Whether a CUDA graph can hold the update and still follow the rate."""
+        self.capturable = self.optimizer is None or _make_capturable(self.optimizer) or recipe.accumulate > 1
+        """Whether a CUDA graph can hold `apply` and still follow the rate."""
         self._rates = Rates(self._groups, rate_factor)
 
     @property
@@ -93,28 +94,65 @@ class Learner(Unwatched):
     def set_rate(self, factor: float) -> None:
         self._rates.set_factor(self._groups, factor)
 
-    def apply(self, gradients: Sequence[Tensor | None]) -> None:
-        recorder = RECORDER.get()
-        if recorder is None:
-            self._apply(gradients)
-        else:
-            with recorder.updating(self, gradients):
-                self._apply(gradients)
+    def apply(self, gradients: Gradients) -> None:
+        """Update from these or, with accumulation, add them to the next update."""
+        in_python(self._apply, gradients)
 
-    def _apply(self, gradients: Sequence[Tensor | None]) -> None:
-        if self.optimizer is None:
-            return
+    def measure(self, gradients: Gradients, others: Tensor | None) -> tuple[Gradients, Tensor | None]:
+        """The first half of `apply`, for parts that are clipped together. `others` is their norm so far.
+
+        Returns what `apply_measured` needs of the gradients, and the norm with this part's.
+        """
+        *update, norm = in_python(self._measure, [*gradients, others])
+        return update, norm
+
+    def apply_measured(self, update: Gradients, norm: Tensor | None) -> None:
+        in_python(self._apply_measured, [*update, norm])
+
+    def conclude(self) -> None:
+        """Call this after each operation. An accumulated update runs here, outside any graph."""
+        if self.accumulator is not None and self.accumulator.is_full():
+            self._update(self.accumulator.sums(), self.accumulator.norm)
+            self.accumulator.clear()
+
+    def _apply(self, gradients: Gradients) -> Gradients:
+        return self._apply_measured([*self._received(gradients), None])
+
+    def _measure(self, gradients_and_norm: Gradients) -> Gradients:
+        update = self._received(gradients_and_norm[:-1])
+        own = update if self.accumulator is None else self.accumulator.sums(everything=True)
+        return [*update, total_norm([*own, gradients_and_norm[-1]])]
+
+    def _apply_measured(self, update_and_norm: Gradients) -> Gradients:
+        *update, norm = update_and_norm
+        if self.accumulator is None:
+            self._update(update, norm)
+        else:
+            self.accumulator.end_batch(norm)
+        return ()
+
+    def _received(self, gradients: Gradients) -> Gradients:
+        """What a plain loop's backward pass would leave in `.grad`, or nothing if it is accumulated."""
         gradients = [_laid_out_like(*pair) for pair in zip(self.parameters, gradients, strict=True)]
         hooked = any(map(_accumulate_hooks, self.parameters))
-        if self.clip is not None:
-            gradients = clipped(gradients, self.clip)
-        if self._direct is not None and not hooked and self._direct.is_current():
+        if self.accumulator is None:
+            return _after_accumulate_hooks(self.parameters, gradients, gradients) if hooked else gradients
+        self.accumulator.add(gradients)
+        if hooked:
+            sums = self.accumulator.sums()
+            self.accumulator.overwrite(_after_accumulate_hooks(self.parameters, sums, gradients))
+        return ()
+
+    def _update(self, gradients: Gradients, norm: Tensor | None) -> None:
+        if self.optimizer is None:
+            return
+        if self._clip is not None:
+            gradients = clipped(gradients, self._clip, total_norm(gradients) if norm is None else norm)
+        if self._direct is not None and self._direct.is_current():
             self._direct(gradients)
             return
         for parameter, gradient in zip(self.parameters, gradients, strict=True):
             parameter.grad = gradient
-        if hooked:
-            _run_accumulate_hooks(self.parameters)
         with _unfused_for_new_momentum(self.optimizer):
             self.optimizer.step()
         for parameter in self.parameters:
@@ -122,13 +160,17 @@ class Learner(Unwatched):
         self._direct = direct_update(self.optimizer, self.parameters)
 
     def state_dict(self) -> dict[str, Any]:
+        own = {} if self.accumulator is None else {"accumulated": self.accumulator.state_dict()}
         if self.optimizer is None:
-            return {}
+            return own
         state = self.optimizer.state_dict()
         # PyTorch's groups hold only settings, which may differ by device. Other libraries keep state there.
-        return {"state": state["state"]} if _is_pytorchs(self.optimizer) else state
+        return own | ({"state": state["state"]} if _is_pytorchs(self.optimizer) else state)
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        state = dict(state)
+        if self.accumulator is not None:
+            self.accumulator.load_state_dict(state.pop("accumulated"))
         if self.optimizer is not None:
             self._rates.follow(self._groups)
             self.optimizer.load_state_dict({**self.optimizer.state_dict(), **state})
@@ -136,15 +178,21 @@ class Learner(Unwatched):
             self._direct = None
 
 
-def _run_accumulate_hooks(parameters: Sequence[nn.Parameter]) -> None:
+def _after_accumulate_hooks(parameters: Sequence[nn.Parameter], sums: Gradients, new: Gradients) -> Gradients:
     """Autograd calls these only when it fills `.grad` itself, from the last layer to the first."""
-    for parameter in reversed(parameters):
-        if parameter.grad is not None and (hooks := _accumulate_hooks(parameter)):
+    for parameter, gradient in zip(parameters, sums, strict=True):
+        parameter.grad = gradient
+    for parameter, arrived in zip(reversed(parameters), reversed(new), strict=True):
+        if arrived is not None and parameter.grad is not None and (hooks := _accumulate_hooks(parameter)):
             with torch.no_grad():
                 # Autograd may have given one tensor to several parameters, and a hook works in place.
                 parameter.grad = parameter.grad.clone()
                 for hook in list(hooks.values()):
                     hook(parameter)
+    left = [parameter.grad for parameter in parameters]
+    for parameter in parameters:
+        parameter.grad = None
+    return left
 
 
 @contextmanager

@@ -17,6 +17,7 @@ from sg.python_state.reach import Unwatched
 from sg.randomness import generator_states, seeded
 from sg.saved import recomputes, stashed_weights
 from sg.stages.learner import Learner, OptimizerFactory
+from sg.stages.recipe import Recipe
 from sg.stages.recorder import RECORDER
 
 Seeding = Callable[["Part", str, Hashable], AbstractContextManager[None]]
@@ -34,9 +35,7 @@ class Settings(Unwatched):
     seed: int = 0
     bf16: bool = False
     onednn: bool = False
-    clip: float | None = None
-    hidden: frozenset[Tensor] = frozenset()
-    """The model's hidden matrices."""
+    recipe: Recipe = field(default_factory=Recipe)
     seed_every_call: bool = True
     """Concurrent executors turn this off: seeding takes a lock, so they seed only the parts that draw."""
     seeding: Seeding = seeded_call
@@ -74,9 +73,7 @@ class Part(Unwatched):
 
     def __post_init__(self) -> None:
         self.module.to(self.device)
-        self.learner = Learner(
-            self.module, self.settings.optimizer, self.rate_factor, self.settings.clip, self.settings.hidden
-        )
+        self.learner = Learner(self.module, self.settings.optimizer, self.rate_factor, self.settings.recipe)
 
     @cached_property
     def storages(self) -> set[int]:

@@ -11,7 +11,7 @@ Group = dict[str, Any]
 
 NO_RATE = (
     "The optimiser has no learning rate (lr=None), so neither lr_schedule nor a factor on a predictor's rate "
-    "can apply. Give it an lr, or leave those out."
+    "can apply. Give it an lr, or leave those out: in a run, with lr_schedule.kind=constant and no warmup."
 )
 
 

@@ -1,6 +1,6 @@
 """The two things that a recorded operation leaves to Python: seeding, and the optimiser's update."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Protocol
@@ -8,18 +8,23 @@ from typing import TYPE_CHECKING, Protocol
 from torch import Tensor
 
 if TYPE_CHECKING:
-    from sg.stages.learner import Learner
     from sg.stages.part import Part
+
+Gradients = Sequence[Tensor | None]
+LearnersCall = Callable[[Gradients], Gradients]
 
 
 class Recorder(Protocol):
-    def updating(
-        self, learner: "Learner", gradients: Sequence[Tensor | None]
-    ) -> AbstractContextManager[None]:
-        """Around each update."""
+    def updating(self, function: LearnersCall, tensors: Gradients) -> Gradients:
+        """Makes the call, which a replay is to make again."""
 
     def seeded(self, part: "Part", phase: str, batch: object) -> AbstractContextManager[None]:
         """Around each call that may draw random numbers."""
 
 
 RECORDER: ContextVar[Recorder | None] = ContextVar("sg_recorder", default=None)
+
+
+def in_python(function: LearnersCall, tensors: Gradients) -> Gradients:
+    recorder = RECORDER.get()
+    return function(tensors) if recorder is None else recorder.updating(function, tensors)

@@ -62,6 +62,7 @@ class PlanContext(NamedTuple):
     batch: int
     seed: int = 0
     active: tuple[bool, ...] | None = None
+    clips: bool = False
 
 
 class Schedule:

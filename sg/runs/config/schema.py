@@ -41,6 +41,7 @@ class Train:
     steps: int
     batch_size: int
     clip: float | None
+    accumulate: int
     precision: str
     kernels: str
     log_every: int
@@ -89,6 +90,7 @@ class Config:
     schedule: ScheduleSettings
     train: Train
     optim: Node
+    groups: Node
     lr_schedule: RateSchedule
     loss: Any
     metrics: Node
@@ -109,6 +111,7 @@ RANGES = {
     "injection.stages": (1, math.inf),
     "train.steps": (1, math.inf),
     "train.batch_size": (1, math.inf),
+    "train.accumulate": (1, math.inf),
     "train.log_every": (1, math.inf),
     "train.eval_every": (0, math.inf),
     "train.patience": (1, math.inf),

@@ -83,11 +83,17 @@ def _joined(pieces: Sequence[Segment | Update]) -> list[Segment | Update]:
 
 
 def _update(update: Update, live: set[Name]) -> tuple[Piece, set[Name]]:
-    learner, gradients = update
-    live.update(names_in(gradients))
-    return lambda values, _: learner.apply(
-        [None if name is None else values[name] for name in gradients]
-    ), set()
+    function, given, made = update
+    live.difference_update(made)
+    live.update(names_in(given))
+
+    def run(values: Values, _: int) -> None:
+        results = function([None if name is None else values[name] for name in given])
+        for name, result in zip(made, results, strict=True):
+            if name is not None and result is not None:
+                values[name] = result
+
+    return run, set(names_in(made))
 
 
 def _kernels(segment: Segment, live: set[Name]) -> tuple[Piece | None, set[Name]]:

@@ -15,9 +15,8 @@ from sg.engine.executors.forms import WatchedNumber, form
 from sg.engine.job import Job, Messages, Metrics
 from sg.python_state import PythonState
 from sg.python_state.reach import HIDDEN_READS, is_ordinary
-from sg.stages.learner import Learner
 from sg.stages.part import Part
-from sg.stages.recorder import RECORDER
+from sg.stages.recorder import RECORDER, Gradients, LearnersCall
 from sg.stages.schedule import BATCH, Op, Plan, Task
 from sg.torch_internals import TorchDispatchMode
 from sg.trees import TensorSlots, map_tensors, tensors_in
@@ -62,8 +61,9 @@ class Segment:
 
 
 class Update(NamedTuple):
-    learner: Learner
-    gradients: list[Name | None]
+    function: LearnersCall
+    given: list[Name | None]
+    made: list[Name | None]
 
 
 @dataclass
@@ -174,15 +174,17 @@ class _Watch(TorchDispatchMode):
         except KeyError:
             raise Unrecordable("a tensor comes from outside the stage") from None
 
-    @contextmanager
-    def updating(self, learner: Learner, gradients: Sequence[Tensor | None]) -> Iterator[None]:
+    def updating(self, function: LearnersCall, tensors: Gradients) -> Gradients:
         self.paused = True
+        results = function(tensors)
         with self.noting():
             if self._scope is not None:
                 raise Unrecordable("an update runs inside a forward pass")
-            self.record.pieces += [Update(learner, self.named(list(gradients))), Segment()]
-        yield
+            given = self.named(list(tensors))
+            made = map_tensors(self.assign_id, list(results))
+            self.record.pieces += [Update(function, given, made), Segment()]
         self.paused = False
+        return results
 
     @contextmanager
     def seeded(self, part: Part, phase: str, batch: object) -> Iterator[None]:

@@ -15,6 +15,7 @@ from sg.engine.executors.streams.op_trace import OpTrace
 from sg.engine.executors.streams.stage_streams import StageStreams
 from sg.engine.job import Job, Metrics
 from sg.randomness import derive_seed
+from sg.stages.accumulation import Accumulator, Arrivals
 from sg.stages.part import Part
 from sg.stages.schedule import BATCH, Op, Task
 
@@ -66,6 +67,7 @@ class CapturedOp:
     log: MetricLog | None
     done: Event | None
     """Recorded after each replay, if another stream reads an output."""
+    arrivals: list[tuple[Accumulator, Arrivals]]
 
     def seed(self, batch: int) -> None:
         for generator, part, phase in self.seeds:
@@ -113,17 +115,21 @@ class Slot:
             return graph.using_generator(seeds[-1][0])
 
         settings = job.workers[op.stage].stage.part.settings
-        with settings.seeded_by(using_generator), graph.capturing(self._pools[op.stage]):
-            messages, metrics = job.compute(task, inputs)
-            if log is not None:
-                log.capture(metrics)
+        accumulators = [part.learner.accumulator for part in job.workers[op.stage].stage.parts]
+        try:
+            with settings.seeded_by(using_generator), graph.capturing(self._pools[op.stage]):
+                messages, metrics = job.compute(task, inputs)
+                if log is not None:
+                    log.capture(metrics)
+        finally:  # nothing has run, so nothing has arrived
+            arrivals = [(each, each.take_arrivals()) for each in accumulators if each is not None]
         outputs = [(kind, reader, message) for (kind, reader, _), message in messages.items()]
         for kind, reader, message in outputs:
             if streams.devices[reader] == device:
                 self._written[kind, reader] = message
         crosses = any(streams.of[reader] is not stream for _, reader in op.writes)
         self.ops[op] = CapturedOp(
-            graph.replay, inputs, outputs, seeds, log, cuda.event() if crosses else None
+            graph.replay, inputs, outputs, seeds, log, cuda.event() if crosses else None, arrivals
         )
 
     def owns(self, message: Any) -> bool:

@@ -137,6 +137,7 @@ class Launcher:
         start = streams.event_on(stream, timing=True) if job.timeline is not None else None
         job.prepare(task)
         done = self._run(task, tracked, inputs) if captured is None else self._replay(task, captured)
+        job.conclude(task)
         if done is not None:
             done.record(stream)
             for kind, reader in op.writes:
@@ -198,6 +199,8 @@ class Launcher:
         if captured.seeds:
             captured.seed(task.batch)
         captured.replay()
+        for accumulator, arrivals in captured.arrivals:
+            accumulator.arrivals = arrivals
         if captured.log is not None:
             captured.log.note(task)
         for kind, reader, message in captured.outputs:
