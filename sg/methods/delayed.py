@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -117,22 +118,26 @@ class CompensatingWorker(DelayedWorker):
             return super().keep_input(step, **message)
 
     def apply(self, step: int, error_feedback: bool = False, *, update: Gradients) -> Result:
+        self.stage.part.learner.around_update = partial(self._noting_step, error_feedback)
+        return super().apply(step, update=update)
+
+    @contextmanager
+    def _noting_step(self, error_feedback: bool) -> Iterator[None]:
         before = [weight.detach().clone() for weight in self.weights]
-        super().apply(step, update=update)
+        yield
         with torch.no_grad():
             for weight, old, last_step in zip(self.weights, before, self.last_step, strict=True):
                 new_step = weight - old
                 if error_feedback:
                     weight.add_(new_step - last_step)
                 last_step.copy_(new_step)
-        return {}
 
     @contextmanager
     def _looking_ahead(self, steps: int) -> Iterator[None]:
         weights = [weight.detach() for weight in self.weights] if steps else []
         before = [weight.clone() for weight in weights]
         for weight, last_step in zip(weights, self.last_step, strict=False):
-            weight.add_(last_step, alpha=steps)
+            weight.add_(last_step, alpha=steps / self.stage.part.settings.recipe.accumulate)
         yield
         for weight, old in zip(weights, before, strict=True):
             weight.copy_(old)

@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from operator import attrgetter
 from typing import Any
@@ -45,6 +45,8 @@ class Learner(Unwatched):
         self.optimizer = _fastest(factory, module, self.parameters)(given) if given else None
         self._clip = recipe.clip
         self.accumulator = Accumulator(self.parameters, recipe.accumulate) if recipe.accumulate > 1 else None
+        self.around_update: Callable[[], AbstractContextManager[None]] = nullcontext
+        """For a method that acts on each step of the optimiser, which may come after `apply` has returned."""
         if {each for group in self._groups for each in group["params"]} - set(self.parameters):
             raise UsageError(
                 "`optimizer` is called for each stage and predictor, and must hold only the parameters that "
@@ -144,10 +146,14 @@ class Learner(Unwatched):
         return ()
 
     def _update(self, gradients: Gradients, norm: Tensor | None) -> None:
-        if self.optimizer is None:
-            return
         if self._clip is not None:
             gradients = clipped(gradients, self._clip, total_norm(gradients) if norm is None else norm)
+        with self.around_update():
+            self._step(gradients)
+
+    def _step(self, gradients: Gradients) -> None:
+        if self.optimizer is None:
+            return
         if self._direct is not None and self._direct.is_current():
             self._direct(gradients)
             return

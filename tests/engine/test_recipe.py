@@ -146,6 +146,17 @@ def test_a_resume_in_mid_accumulation_is_exact_on_another_executor(name):
     assert_same_weights(second.model, whole.model, exact=True)
 
 
+@pytest.mark.parametrize("compensation", ["none", "error_feedback", "look_ahead"])
+def test_a_delay_of_as_many_batches_as_an_update_has_is_a_delay_of_one_update(compensation):
+    def weights(copies):
+        model = nn.Sequential(*(each[::2] for each in network()[:2]), network()[3])
+        data = [batch for batch in DATA[:6] for _ in range(copies)]
+        method = methods.Delayed(constant=True, compensation=compensation)
+        return trained(model, data, method, delay=copies, accumulate=copies, lr_schedule=None).model
+
+    assert_same_weights(weights(3), weights(1))
+
+
 def test_groups_by_name_equal_pytorchs_and_overlaps_merge():
     groups = [{"params": "vectors", "weight_decay": 0.0}, {"params": ["3", "0.0.w*"], "lr": 0.1}]
     model = network()
