@@ -127,6 +127,8 @@ CHANGES: list[ConfigEdit] = [
     Added("config", "train.clip", old=None, new=None),
     Added("method/delayed", "constant", old=False, new=False),
     Added("method/delayed", "compensation", old="none", new="none"),
+    Added("config", "train.accumulate", old=1, new=1),
+    Added("config", "groups", old={}, new={}),
 ]
 
 
