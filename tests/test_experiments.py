@@ -21,7 +21,8 @@ PROJECT = Path(__file__).parents[1]
 FILES = sorted((PROJECT / "experiments").glob("*/*.yaml"))
 PUBLISHED = [path for path in FILES if path.stem.startswith("published")]
 SWEEPS = [path for path in FILES if path not in PUBLISHED]
-NAMED = sorted(path.stem for path in (PROJECT / "conf/experiment").glob("*.yaml"))
+ON_OWN_TEXT = {"tiny_llama", "finetune_distilgpt2"}  # see tests/runs/test_hugging_face.py
+NAMED = sorted({path.stem for path in (PROJECT / "conf/experiment").glob("*.yaml")} - ON_OWN_TEXT)
 
 
 def named(path):

@@ -1,11 +1,11 @@
 """Checks that cuts really separate a model, and deals with the parameters that are tied across them."""
 
 import copy
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from sg.errors import LeakError, UsageError, unknown
 from sg.partition.crossings import Crossing, ancestors, crossings
@@ -123,6 +123,14 @@ def _check_each_runs_once(trial: Trial, names: Sequence[str]) -> None:
             raise UsageError(f"Cannot cut after '{name}': it runs {trial.calls[name]} times in a pass.")
         if trial.nodes.get(name) not in used:
             raise UsageError(f"Cannot cut after '{name}': no gradient flows through it to any parameter.")
+
+
+def untie_as_in(model: nn.Module, state: Mapping[str, Any]) -> None:
+    """Untie the parameters whose names have different values in a `state_dict`."""
+    first: dict[nn.Parameter, Tensor] = {}
+    for name, parameter in list(model.named_parameters(remove_duplicate=False)):
+        if name in state and not first.setdefault(parameter, state[name]).equal(state[name]):
+            _untie(model, parameter)
 
 
 def _untie(model: nn.Module, parameter: nn.Parameter) -> None:

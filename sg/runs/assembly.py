@@ -49,8 +49,11 @@ def build_data(config: Config) -> Data:
 
 
 def build_model(config: Config, data: Data) -> nn.Module:
+    known = {} if data.tokenizer is None else {"tokenizer": data.tokenizer}
     with seeded_globals(config.seed, "model"):
-        model = build("model", config.model, input_shape=data.input_shape, num_outputs=data.num_outputs)
+        model = build(
+            "model", config.model, input_shape=data.input_shape, num_outputs=data.num_outputs, **known
+        )
     if not isinstance(model, nn.Module):
         raise UsageError(f"model._target_ must return a torch.nn.Module, not a {type(model).__name__}.")
     return model

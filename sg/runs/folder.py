@@ -17,9 +17,19 @@ from sg.runs.migrations import stored_revision, upgraded
 from sg.runs.storage import FORMAT, require_format, to_json, write_atomically
 
 Row = dict[str, Any]
-PLOT, _ORDER = "curves.png", "order.json"
+PLOT, PRETRAINED, _ORDER = "curves.png", "pretrained", "order.json"
 _RECORD, _CONFIG, _METRICS, _SUMMARY = "run.json", "config.yaml", "metrics.jsonl", "summary.json"
-_OUTPUTS = (_CONFIG, _METRICS, _SUMMARY, PLOT, _ORDER, "checkpoints", "trace.json", "timeline.png")
+_OUTPUTS = (
+    _CONFIG,
+    _METRICS,
+    _SUMMARY,
+    PLOT,
+    PRETRAINED,
+    _ORDER,
+    "checkpoints",
+    "trace.json",
+    "timeline.png",
+)
 
 
 def new_folder(parent: str | Path) -> Path:

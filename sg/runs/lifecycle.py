@@ -16,15 +16,17 @@ from sg.randomness import seeded_globals
 from sg.runs.assembly import build_data, build_executor, resolve_device
 from sg.runs.config import Config
 from sg.runs.config.components import build
-from sg.runs.folder import PLOT, RunFolder
+from sg.runs.folder import PLOT, PRETRAINED, RunFolder
 from sg.runs.launch import Launch
 from sg.runs.loggers import Logger
 from sg.runs.loop import Loop
 from sg.runs.migrations import latest_revision
 from sg.runs.plots import plot_curves
+from sg.runs.pretrained import is_from_transformers, write_pretrained
 from sg.runs.ranks import run_on_ranks
 from sg.runs.resume import continuing, require_same_data, with_choices, with_earlier_defaults
 from sg.runs.signals import Interrupted
+from sg.runs.trained import load_trained
 
 log = logging.getLogger(__name__)
 Summary = dict[str, Any]
@@ -60,6 +62,9 @@ def _run(config: Config, launch: Launch, show_progress: bool, plot: bool) -> Sum
             log.info("%s is already finished: it ran out of patience.", config.out_dir)
             return earlier
         if folder and config.train.steps in folder.finishes():
+            if (folder.path / PRETRAINED).exists():
+                model = load_trained(folder.path, data, steps=config.train.steps).model
+                write_pretrained(model, data.tokenizer, folder.path / PRETRAINED)
             folder.return_to(config.train.steps)
             if plot:
                 plot_curves(folder.metrics(), folder.path / PLOT)
@@ -125,6 +130,8 @@ def _train_and_report(loop: Loop, logger: Logger, show_progress: bool, plot: boo
         loop.train(logger, show_progress)
         results = {} if loop.stop() else _training_results(loop, plot)
         scores = {} if loop.stop() else _scores(loop)
+        if not loop.stop() and is_from_transformers(loop.engine.model):
+            write_pretrained(loop.engine.model, loop.data.tokenizer, folder.path / PRETRAINED)
         ending = {"status": "interrupted"} if loop.stop() else {"status": "finished"} | scores | results
         folder.write_summary(summary | {"steps": loop.saved_step} | ending)
         summary = folder.summary() or {}

@@ -30,6 +30,7 @@ def load_trained(path: str | Path, data: "Data | None" = None, *, steps: int | N
     # Importing sg.runs must not import torch.
     import torch
 
+    from sg.partition.cutting import untie_as_in
     from sg.runs.assembly import build_data, build_model
     from sg.runs.attributes import PlainAttributes
     from sg.runs.behaviour import Prober
@@ -58,6 +59,8 @@ def load_trained(path: str | Path, data: "Data | None" = None, *, steps: int | N
     model = build_model(config, data).eval()
 
     checkpoint = checkpoint_at(folder, summary.get("best_step", steps))
+    if config.injection["tied"] == "untie":
+        untie_as_in(model, checkpoint["engine"]["model"])
     with fitting_weights(folder):
         model.load_state_dict(checkpoint["engine"]["model"])
     if weights_sha256(model) != summary["weights_sha256"]:
