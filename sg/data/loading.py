@@ -11,6 +11,7 @@ from torch.utils.data import DataLoader, Dataset, default_collate
 
 from sg.data.base import Batch
 from sg.errors import UsageError
+from sg.randomness import GENERATOR_LOCK
 from sg.trees import map_tensors
 
 IGNORED_LABEL = -100  # cross_entropy's ignore_index

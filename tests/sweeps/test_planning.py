@@ -184,7 +184,7 @@ def test_a_refused_sweep_and_a_dry_run_write_nothing(tmp_path, capsys, arguments
 def test_cores_and_gpus_are_shared_out(monkeypatch, gpus, jobs, trials, shares, threads):
     monkeypatch.setattr(launch, "cores", lambda: 8)
     monkeypatch.setattr(launch, "free_gpus", lambda configs: gpus)
-    monkeypatch.setattr(launch, "LocalWorker", lambda gpu: gpu)
+    monkeypatch.setattr(launch, "ProcessWorker", lambda gpu: gpu)
     configs = [type("Config", (), {"device": "auto"})] * trials
     monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
     assert launch._workers(configs, jobs, None, Spec(), None) == (shares, threads)
