@@ -4,10 +4,10 @@ CPU graphs and CUDA graphs are dropped when it finds a change, and executors tha
 it when they must not.
 """
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from sg.engine.model_watch import ModelWatch
 from sg.errors import UsageError
@@ -15,7 +15,10 @@ from sg.methods.base import Worker
 from sg.partition.chain import containers
 from sg.partition.splitting import Split
 from sg.python_state import Change, PythonState
-from sg.python_state.reach import Variable, compared_by_value
+from sg.python_state.footprint import Footprint
+from sg.python_state.reach import Place
+from sg.python_state.source import Mentions
+from sg.python_state.variables import Variable, compared_by_value
 from sg.stages.learner import Learner
 
 _RATE, _SETTINGS = "an optimiser's rate", "an optimiser's settings"
@@ -117,9 +120,33 @@ class Guard:
             return self.split.ownership.readers[holder]
         assert self._state is not None
         # The code around the stages may read an attribute of one of them.
-        if count in readers or (self.split.paused and change.attribute in self._state.names.get(count, ())):
+        if count in readers or (self.split.paused and change.attribute in self._state.mentions[count].names):
             return range(count)
         return {group % (count + 1) for group in readers}
+
+    def mentions(self, stage: int) -> Mentions:
+        """In the code that the stage runs, as far as it is not a library's."""
+        found, mentions, count = Mentions(), self.complete().mentions, len(self._workers)
+        for group in (stage, count, count + 1 + stage):
+            found.add(mentions[group])
+        return found
+
+    def written_places(self) -> Iterator[Change]:
+        """What the stages' code looks as if it changes, though perhaps only on a rare batch."""
+        state = self.complete()
+        for place in state.places.values():
+            names = (place.written_by(state.mentions[group]) for group in sorted(place.readers))
+            if name := next(filter(None, names), None):
+                yield Change(place, name, None, None)
+
+    def places_in(self, footprint: Footprint) -> list[Place]:
+        """Those that the stages can read too."""
+        places = self.complete().places
+        return [places[key] for key in footprint.keys if key in places]
+
+    def holds_any(self, modules: Iterable[nn.Module]) -> bool:
+        places = self.complete().places
+        return any(id(vars(each)) in places for module in modules for each in module.modules())
 
     def _snapshot(self) -> PythonState:
         split, stages = self.split, [worker.stage for worker in self._workers]

@@ -60,7 +60,7 @@ def programs(recording: Recording) -> dict[Op, Program]:
             run, made = _update(piece, live) if isinstance(piece, Update) else _kernels(piece, live)
             if run is not None:
                 pieces.append((run, list((live | made) - after)))
-        held = {name: recording.held[name] for name in live & set(recording.held)}
+        held = {name: recording.held[name] for name in live if name in recording.held}
         live -= {*held, *record.batch}
         for kind, known in zip(op.reads, record.arrivals, strict=True):
             wanted[kind, op.stage] = list(live & known)

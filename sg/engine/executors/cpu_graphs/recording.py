@@ -14,7 +14,8 @@ from sg import torch_internals
 from sg.engine.executors.forms import WatchedNumber, form
 from sg.engine.job import Job, Messages, Metrics
 from sg.python_state import PythonState
-from sg.python_state.reach import HIDDEN_READS, is_ordinary
+from sg.python_state.reach import is_ordinary
+from sg.python_state.source import HIDDEN_READS
 from sg.stages.part import Part
 from sg.stages.recorder import RECORDER, Gradients, LearnersCall
 from sg.stages.schedule import BATCH, Op, Plan, Task
@@ -89,19 +90,19 @@ class Recording:
         self.plan, self.records = plan, dict[Op, OpRecord]()
         self.held = {Name(f"held {index}"): each for index, each in enumerate(state.tensors)}
         self.obstacle: str | None = None
-        self._state = state
+        self._state, self._held_names = state, {_identity(each): name for name, each in self.held.items()}
+        self._unfinished = {op for op in plan if not op.lag}
         self._late = {(kind, op.stage) for op in plan if op.lag for kind in op.reads}
         self._known: dict[tuple[str, int], dict[Hashable, Name]] = {}
 
     @property
     def complete(self) -> bool:
-        return len(self.records) == sum(not op.lag for op in self.plan)
+        return not self._unfinished
 
     def compute(self, job: Job, task: Task, inputs: Sequence[Any]) -> tuple[Messages, Metrics]:
         op = task.op
-        watch = _Watch(self.plan.index(op), WatchedNumber(task.batch))
+        watch = _Watch(self.plan.index(op), WatchedNumber(task.batch), self._held_names)
         with watch.noting():
-            watch.names |= {_identity(each): name for name, each in self.held.items()}
             for kind, message in zip(op.reads, inputs, strict=True):
                 known = self._known.pop((kind, op.stage), {})
                 watch.names |= known
@@ -128,11 +129,14 @@ class Recording:
             watch.record.metrics = watch.named(metrics)
             if watch.number.used:
                 raise Unrecordable(f"its '{op.name}' depends on the batch's number")
-            if not self._state.unchanged():
-                raise Unrecordable("Python-side state changes during a step")
         if watch.obstacle:
             self.obstacle = self.obstacle or f"in {job.workers[op.stage].stage.name}, {watch.obstacle}"
         self.records[op] = watch.record
+        self._unfinished.discard(op)
+        # The caller may put back what a step changes before the guard looks. The guard updates this snapshot
+        # only while no recorded operation runs, and a change that it takes up drops all recordings.
+        if self.complete and not self._state.unchanged():
+            self.obstacle = self.obstacle or "Python-side state changes during a step"
         return dict(zip(task.outputs, messages.values(), strict=True)), metrics
 
 
@@ -145,8 +149,9 @@ def _identity(tensor: Tensor) -> Hashable:
 
 
 class _Watch(TorchDispatchMode):
-    def __init__(self, index: int, number: WatchedNumber) -> None:
+    def __init__(self, index: int, number: WatchedNumber, held: dict[Hashable, Name]) -> None:
         super().__init__()
+        self._held = held
         self.number, self.record = number, OpRecord()
         self.names: dict[Hashable, Name] = {}
         self.obstacle: str | None = None
@@ -169,10 +174,13 @@ class _Watch(TorchDispatchMode):
         return name
 
     def named(self, value: Any) -> Any:
-        try:
-            return map_tensors(lambda tensor: self.names[_identity(tensor)], value)
-        except KeyError:
-            raise Unrecordable("a tensor comes from outside the stage") from None
+        return map_tensors(self._name, value)
+
+    def _name(self, tensor: Tensor) -> Name:
+        identity = _identity(tensor)
+        if name := self.names.get(identity) or self._held.get(identity):
+            return name
+        raise Unrecordable("a tensor comes from outside the stage")
 
     def updating(self, function: LearnersCall, tensors: Gradients) -> Gradients:
         self.paused = True

@@ -1,0 +1,108 @@
+"""What a function's bytecode mentions, and whose code it is."""
+
+import dis
+import functools
+import site
+import sys
+import sysconfig
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from types import CodeType, FunctionType, ModuleType
+from typing import Any, NamedTuple
+
+HIDDEN_READS = {"tolist", "numpy", "__array__", "__dlpack__", "__repr__", "__format__", "apply_", "map_"}
+"""They read a tensor's values without a kernel, where a recording would not see it."""
+HIDDEN_READS |= {"tensor_split", "_pack_padded_sequence", "_pad_packed_sequence"}
+
+_KNOWN_PACKAGES = {"torch", "sg", "einops", "math", "_operator", "operator", "itertools", "functools"}
+_KNOWN_PACKAGES |= {"typing", "collections", "abc", "contextlib", "enum", "dataclasses"}
+# Parts of those packages whose work is a side effect, or depends on more than their arguments.
+_FORBIDDEN = HIDDEN_READS | {"data_ptr", "storage", "untyped_storage", "save", "load", "distributed"}
+_FORBIDDEN |= {"profiler", "manual_seed", "initial_seed", "get_rng_state", "set_rng_state"}
+_HARMLESS_BUILTINS = {abs, all, any, bool, dict, divmod, enumerate, filter, float, getattr, hasattr, int, len}
+_HARMLESS_BUILTINS |= {isinstance, list, map, max, min, object, pow, range, reversed, round, set, slice, str}
+_HARMLESS_BUILTINS |= {sorted, sum, super, tuple, type, zip}
+_LIBRARY_FOLDERS = (sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages())
+CONSTRUCTORS = {"__init__", "__post_init__"}
+_MUTATORS = {"append", "appendleft", "extend", "insert", "add", "update", "setdefault"}
+_MUTATORS |= {"pop", "popleft", "popitem", "remove", "discard", "clear"}
+_ASSIGNMENTS = {"STORE_ATTR", "DELETE_ATTR", "STORE_GLOBAL", "STORE_DEREF"}
+
+
+@dataclass
+class Mentions:
+    """Names in some code. They only suggest what it may do, so no result may rest on one being absent."""
+
+    names: set[str] = field(default_factory=set)
+    assigned: set[str] = field(default_factory=set)
+    """Attributes, globals and variables of closures."""
+    mutated: set[str] = field(default_factory=set)
+    """All that is named by a function which changes a container."""
+
+    def add(self, other: "Mentions") -> None:
+        self.names |= other.names
+        self.assigned |= other.assigned
+        self.mutated |= other.mutated
+
+
+class Bytecode(NamedTuple):
+    mentions: Mentions
+    used_globals: list[str]
+    forbidden: str | None
+    """A name whose use hides something from a recording."""
+
+
+@functools.lru_cache(maxsize=4096)
+def read_bytecode(code: CodeType) -> Bytecode:
+    mentions, used_globals, forbidden, mutates = Mentions(), dict[str, None](), None, False
+    for step in _instructions(code):
+        named = step.opcode in dis.hasname
+        if isinstance(step.argval, str) and (named or step.opcode in dis.hasconst):
+            mentions.names.add(step.argval)
+        if step.opname in ("IMPORT_NAME", "STORE_GLOBAL") or (named and step.argval in _FORBIDDEN):
+            forbidden = forbidden or step.argval
+        if step.opname in ("LOAD_GLOBAL", "STORE_GLOBAL"):
+            used_globals[step.argval] = None
+        if step.opname in _ASSIGNMENTS and code.co_name not in CONSTRUCTORS:
+            mentions.assigned.add(step.argval)
+        mutates |= step.opname in ("STORE_SUBSCR", "DELETE_SUBSCR") or (named and step.argval in _MUTATORS)
+    if mutates and code.co_name not in CONSTRUCTORS:
+        mentions.mutated = {*mentions.names, *code.co_freevars}
+    return Bytecode(mentions, list(used_globals), forbidden)
+
+
+def _instructions(code: CodeType) -> Iterator[dis.Instruction]:
+    yield from dis.get_instructions(code)
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _instructions(constant)
+
+
+def package(module: object) -> str:
+    return str(module).partition(".")[0]
+
+
+@functools.cache
+def is_installed(module: str | None) -> bool:
+    """Whether it is of the standard library or an installed one, other than those known to hide nothing."""
+    if package(module) in _KNOWN_PACKAGES or module == "builtins":
+        return False
+    file = getattr(sys.modules.get(str(module)), "__file__", None)
+    return package(module) in sys.stdlib_module_names or str(file).startswith(_LIBRARY_FOLDERS)
+
+
+def is_known(value: Any) -> bool:
+    if isinstance(value, FunctionType):
+        # Not __module__, which functools.wraps copies from the wrapped function.
+        home = value.__globals__.get("__name__")
+    elif isinstance(value, ModuleType):
+        home = value.__name__
+    elif value in _HARMLESS_BUILTINS:
+        return True
+    else:
+        home = getattr(getattr(value, "__objclass__", value), "__module__", None)
+    return package(home) in _KNOWN_PACKAGES
+
+
+def is_users(module: str | None) -> bool:
+    return not (is_installed(module) or package(module) in _KNOWN_PACKAGES or module == "builtins")
