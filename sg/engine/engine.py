@@ -139,7 +139,9 @@ class Engine(Unwatchable):
         self._rates: dict[int, float] = {}
         steady = self.method.plan(PlanContext(len(self.stages), delay, 2**40, seed, clips=clip is not None))
         costs = stage_costs(self._split, self.stages, self._example)
-        self.executor = choose_executor(executor, self.device, steady, costs, self.order.free)
+        self.executor = choose_executor(
+            executor, self.device, steady, costs, self.order.free, self._needs_lock_step
+        )
         self.executor.prepare(costs, self._deciding_settings(steady))
         self._attach()
         if self.executor.ranks > 1:
@@ -290,6 +292,11 @@ class Engine(Unwatchable):
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    def _needs_lock_step(self) -> bool:
+        guard = Guard(self._split, self.workers, self._watch)
+        with self._split.installed():
+            return Overlap(guard, [0] * len(self.stages), rank=0).reason is not None
 
     def _attach(self) -> None:
         self.executor.attach(self.workers)

@@ -49,7 +49,14 @@ class Feed:
         return batch[0], batch[1]
 
     def read_rate(self) -> None:
-        self.rates[self.schedule.step] = self.lr_schedule(self.schedule.step)
+        try:
+            self.rates[self.schedule.step] = self.lr_schedule(self.schedule.step)
+        except Exception as error:
+            self.fail(error)
+
+    def fail(self, error: Exception) -> None:
+        """No further batch begins, and `Engine.run` raises the first such error once the others are done."""
+        self.error = self.error or error
 
     def read_both(self) -> tuple[Any, Any] | None:
         if (batch := self.read_batch()) is not None:
@@ -63,9 +70,8 @@ class Feed:
         try:
             guard.require_trainable()
         except UsageError as error:
-            self.error = self.error or error
-            return None
-        return None if batch is None else self.tick(batch, able)
+            self.fail(error)
+        return None if batch is None or self.error else self.tick(batch, able)
 
     def tick(self, batch: tuple[Any, Any] | None, able: Sequence[bool] | None = None) -> Tick:
         """Without the batch where another process has read it."""

@@ -35,7 +35,7 @@ class Guard:
     """Its groups of roots are each stage's share of the model, the code around those, and each worker."""
 
     def __init__(self, split: Split, workers: Sequence[Worker], watch: ModelWatch) -> None:
-        self.split, self._workers, self._watch = split, workers, watch
+        self.split, self.workers, self._watch = split, workers, watch
         self.changes_of = [0] * len(workers)
         """For each stage, how often something that it can read has changed."""
         self.last_change = [""] * len(workers)
@@ -46,7 +46,8 @@ class Guard:
         self._optimizers = [
             _optimizer_variables([part.learner for part in each.stage.parts]) for each in workers
         ]
-        self._found: list[Change] = []
+        self.pending: list[Change] = []
+        """What `changes` will return."""
         self._versions: list[int] = []
 
     def poll(self) -> None:
@@ -54,7 +55,7 @@ class Guard:
         if self._state is None:
             self.complete()
         elif changes := self._state.update():
-            self._found += changes
+            self.pending += changes
             self._is_complete, self._may_be_untrainable = False, True
             for change in changes:
                 if change.place.attribute not in (_RATE, _SETTINGS):
@@ -66,7 +67,7 @@ class Guard:
     def changes(self) -> list[Change]:
         """What has changed since the last call, apart from the values in tensors."""
         self.poll()
-        found, self._found = self._found, []
+        found, self.pending = self.pending, []
         return found
 
     def written_tensors(self) -> list[Change]:
@@ -93,14 +94,14 @@ class Guard:
         if self._state is None or not self._is_complete:
             if self._state is not None:
                 self.poll()
-                self._found += self.written_tensors()
+                self.pending += self.written_tensors()
             self._state, self._is_complete = self._snapshot(), True
             self._versions = self._state.versions()
         return self._state
 
     def obstacle(self, stage: int) -> str | None:
         """Why no check can show that the stage's step would repeat."""
-        obstacles, count = self.complete().obstacles, len(self._workers)
+        obstacles, count = self.complete().obstacles, len(self.workers)
         around = obstacles.get(count) if self.split.paused else None
         return obstacles.get(stage) or obstacles.get(count + 1 + stage) or around
 
@@ -112,10 +113,10 @@ class Guard:
     def is_the_methods(self, change: Change) -> bool:
         """Whether only a worker or a helper, such as a predictor, holds what changed."""
         is_optimizers = change.place.attribute in (_RATE, _SETTINGS)
-        return min(change.place.readers) > len(self._workers) and not is_optimizers
+        return min(change.place.readers) > len(self.workers) and not is_optimizers
 
     def stages_reading(self, change: Change) -> Collection[int]:
-        count, readers, holder = len(self._workers), change.place.readers, change.place.holder
+        count, readers, holder = len(self.workers), change.place.readers, change.place.holder
         if isinstance(holder, Tensor) and holder in self.split.ownership.readers:
             return self.split.ownership.readers[holder]
         assert self._state is not None
@@ -126,7 +127,7 @@ class Guard:
 
     def mentions(self, stage: int) -> Mentions:
         """In the code that the stage runs, as far as it is not a library's."""
-        found, mentions, count = Mentions(), self.complete().mentions, len(self._workers)
+        found, mentions, count = Mentions(), self.complete().mentions, len(self.workers)
         for group in (stage, count, count + 1 + stage):
             found.add(mentions[group])
         return found
@@ -136,8 +137,14 @@ class Guard:
         state = self.complete()
         for place in state.places.values():
             names = (place.written_by(state.mentions[group]) for group in sorted(place.readers))
-            if name := next(filter(None, names), None):
+            # `self.calls += 1` leaves the class's `calls = 0` as it is.
+            if not isinstance(place.holder, type) and (name := next(filter(None, names), None)):
                 yield Change(place, name, None, None)
+
+    def tensors(self) -> list[Change]:
+        """Each as if it had been written."""
+        places = self.complete().places.values()
+        return [Change(place, None, None, None) for place in places if isinstance(place.holder, Tensor)]
 
     def places_in(self, footprint: Footprint) -> list[Place]:
         """Those that the stages can read too."""
@@ -149,7 +156,7 @@ class Guard:
         return any(id(vars(each)) in places for module in modules for each in module.modules())
 
     def _snapshot(self) -> PythonState:
-        split, stages = self.split, [worker.stage for worker in self._workers]
+        split, stages = self.split, [worker.stage for worker in self.workers]
         groups: list[list[Any]] = [[stage.injector] for stage in stages]
         groups[-1].append(stages[-1].loss)
         if split.paused is None:
@@ -168,7 +175,7 @@ class Guard:
                 *(part.module for part in worker.stage.helpers.values()),
                 *self._optimizers[worker.stage.index],
             ]
-            for worker in self._workers
+            for worker in self.workers
         ]
         return PythonState([*groups, around, *methods], stops={len(stages): inner})
 

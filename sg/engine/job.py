@@ -48,7 +48,7 @@ class Job:
     reports: list[tuple[Task, str, Tensor | float]] = field(default_factory=list)
 
     def __post_init__(self) -> None:
-        self._reported_step, self._reports_seen = self.first_step, 0
+        self.reported_step, self._reports_seen = self.first_step, 0
         self._by_tick: dict[int, list[tuple[Task, str, Tensor | float]]] = defaultdict(list)
 
     def next_tick(self, able: Sequence[bool] | None = None) -> Tick | None:
@@ -68,15 +68,15 @@ class Job:
         self._reports_seen += len(new)
         for report in new:
             self._by_tick[report[0].batch + report[0].op.lag].append(report)
-        while self._reported_step < finished:
-            self.report_step(self._in_order(self._by_tick.pop(self._reported_step, [])))
+        while self.reported_step < finished:
+            self.report_step(self._in_order(self._by_tick.pop(self.reported_step, [])))
 
     def report_step(self, metrics: dict[str, list[float]]) -> None:
         """An error in `on_step` ends the job cleanly, as one in the data does."""
-        self._reported_step += 1
+        self.reported_step += 1
         try:
             if self.on_step is not None and self.feed.error is None:
-                self.on_step(self._reported_step, metrics)
+                self.on_step(self.reported_step, metrics)
         except Exception as error:
             self.feed.error = error
 

@@ -1,6 +1,7 @@
 """Estimates which objects some code uses, without running it."""
 
 import gc
+import threading
 import weakref
 from collections import defaultdict, deque
 from collections.abc import Hashable, Iterable
@@ -10,7 +11,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from sg.python_state.reach import PLAIN
+from sg.python_state.reach import PLAIN, Place
 from sg.python_state.source import Mentions, is_users, package, read_bytecode
 from sg.python_state.variables import in_cell
 
@@ -38,6 +39,9 @@ class Footprint:
                 self._seen[id(value)] = value
                 self._enter(value)
         self.keys.update(self._seen)
+
+    def writes(self, place: Place) -> bool:
+        return place.key in self.keys and place.written_by(self.mentions) is not None
 
     def _enter(self, value: Any) -> None:
         kind = type(value)
@@ -83,3 +87,9 @@ class Footprint:
         self._seen[id(attributes)] = attributes
         for name, value in list(attributes.items()):
             (self._pending if name in self.mentions.names else self._unnamed[name]).append(value)
+
+
+def of_other_threads() -> Footprint:
+    """Such as a logger's or a prefetcher's, whose changes come at any time."""
+    threads = [each for each in threading.enumerate() if each is not threading.current_thread()]
+    return Footprint([type(each).run, each] for each in threads if not each.name.startswith("sg-"))

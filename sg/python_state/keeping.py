@@ -1,6 +1,5 @@
 """Lets a model run without leaving a trace on the user's objects."""
 
-import threading
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -8,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from sg.python_state.footprint import Footprint
+from sg.python_state.footprint import of_other_threads
 from sg.python_state.snapshot import PythonState
 
 # A model whose forward pass writes to a larger weight is too rare to double the memory of all others for.
@@ -31,15 +30,12 @@ def kept_python_state(roots: Iterable[Any]) -> Iterator[None]:
         for tensor in state.tensors
         if tensor.is_leaf and not (tensor.is_meta or tensor.is_inference())
     ]
-    threads = [each for each in threading.enumerate() if each is not threading.current_thread()]
-    work = [[type(each).run, each] for each in threads]
-    foreign = Footprint(work)
+    foreign = of_other_threads()
     try:
         yield
     finally:
         for change in state.update():
-            is_foreign = change.place.key in foreign.keys and change.place.written_by(foreign.mentions)
-            if change.reversible and not is_foreign:
+            if change.reversible and not foreign.writes(change.place):
                 change.set(change.before)
         for tensor, data, values in copies:
             if not tensor.is_set_to(data):

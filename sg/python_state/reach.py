@@ -1,19 +1,21 @@
 """Finds the containers, variables and tensors that some objects' code can read."""
 
 import builtins
-import dis
 import functools
 import inspect
 import random
-import site
-import sys
-import sysconfig
 import weakref
 from collections import defaultdict, deque
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, is_dataclass
 from enum import Enum
-from types import CellType, CodeType, FunctionType, MemberDescriptorType, MethodType, ModuleType, SimpleNamespace
+from types import (
+    FunctionType,
+    MemberDescriptorType,
+    MethodType,
+    ModuleType,
+    SimpleNamespace,
+)
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -54,13 +56,20 @@ class Place:
     readers: set[int] = field(default_factory=set)
     """The groups of roots from which it can be reached."""
 
+    @property
+    def has_attributes(self) -> bool:
+        """Whether code reads its items as attributes of an object."""
+        is_table = self.attribute in ("", "_modules", "_parameters", "_buffers")
+        return is_table and isinstance(self.holder, dict | type)
+
     def written_by(self, code: Mentions) -> str | None:
         """The name of something here that the code looks as if it changes."""
         if isinstance(self.holder, Variable):
-            return self.attribute if self.attribute in code.assigned else None
+            is_filled = self.attribute in code.mutated and isinstance(self.holder.read(), np.ndarray)
+            return self.attribute if is_filled or self.attribute in code.assigned else None
         if isinstance(self.holder, Tensor):
             return None
-        if self.attribute:
+        if not self.has_attributes:
             return self.attribute if self.attribute in code.mutated else None
         names = vars(self.holder) if isinstance(self.holder, type) else self.holder
         return next((name for name in sorted(code.assigned) if name in names), None)

@@ -2,13 +2,11 @@
 
 import operator
 from collections import OrderedDict, deque
-from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from itertools import chain
 from typing import Any, NamedTuple
 
-import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from sg.python_state.reach import PLAIN, Place, Reach
 from sg.python_state.variables import MISSING, Variable
@@ -32,10 +30,8 @@ class Change(NamedTuple):
     @property
     def attribute(self) -> str:
         """The name by which code would read it."""
-        is_own = self.place.attribute in ("", "_modules", "_parameters", "_buffers")
-        return (
-            self.key if is_own and isinstance(self.key, str) and self.key != _ITEMS else self.place.attribute
-        )
+        is_named = self.place.has_attributes and isinstance(self.key, str) and self.key is not _ITEMS
+        return self.key if is_named else self.place.attribute
 
     @property
     def name(self) -> str:
@@ -153,6 +149,7 @@ class _Copy:
 
     def __init__(self, place: Place) -> None:
         self._place, holder = place, place.holder
+        self.views: list[Any]
         if isinstance(holder, type):
             self.views = [vars(holder).keys(), vars(holder).values()]
         elif isinstance(holder, dict):

@@ -26,7 +26,10 @@ _LIBRARY_FOLDERS = (sysconfig.get_path("stdlib"), *site.getsitepackages(), site.
 CONSTRUCTORS = {"__init__", "__post_init__"}
 _MUTATORS = {"append", "appendleft", "extend", "insert", "add", "update", "setdefault"}
 _MUTATORS |= {"pop", "popleft", "popitem", "remove", "discard", "clear"}
+_TORCH_DRAWS = {"rand", "randn", "randint", "rand_like", "randn_like", "randint_like", "randperm", "normal"}
+_TORCH_DRAWS |= {"bernoulli", "multinomial", "bernoulli_", "normal_", "uniform_", "sample", "rsample"}
 _ASSIGNMENTS = {"STORE_ATTR", "DELETE_ATTR", "STORE_GLOBAL", "STORE_DEREF"}
+_ITEM_ASSIGNMENTS = {"STORE_SUBSCR", "DELETE_SUBSCR"}
 
 
 @dataclass
@@ -37,7 +40,16 @@ class Mentions:
     assigned: set[str] = field(default_factory=set)
     """Attributes, globals and variables of closures."""
     mutated: set[str] = field(default_factory=set)
-    """All that is named by a function which changes a container."""
+    """Containers, as in `log.append(x)` or `cache[key] = x`."""
+
+    @property
+    def draws_in_python(self) -> bool:
+        return "random" in self.names
+
+    @property
+    def draws_in_torch(self) -> bool:
+        """Dropout draws on every batch or on none, unless the code keeps some state."""
+        return not self.names.isdisjoint(_TORCH_DRAWS) or ("dropout" in self.names and bool(self.assigned))
 
     def add(self, other: "Mentions") -> None:
         self.names |= other.names
@@ -54,7 +66,9 @@ class Bytecode(NamedTuple):
 
 @functools.lru_cache(maxsize=4096)
 def read_bytecode(code: CodeType) -> Bytecode:
-    mentions, used_globals, forbidden, mutates = Mentions(), dict[str, None](), None, False
+    mentions, used_globals, forbidden = Mentions(), dict[str, None](), None
+    # `a.b.append` and `a.b[key]` start in the source where `a.b` does.
+    name_at: dict[Any, str] = {}
     for step in _instructions(code):
         named = step.opcode in dis.hasname
         if isinstance(step.argval, str) and (named or step.opcode in dis.hasconst):
@@ -63,11 +77,16 @@ def read_bytecode(code: CodeType) -> Bytecode:
             forbidden = forbidden or step.argval
         if step.opname in ("LOAD_GLOBAL", "STORE_GLOBAL"):
             used_globals[step.argval] = None
-        if step.opname in _ASSIGNMENTS and code.co_name not in CONSTRUCTORS:
-            mentions.assigned.add(step.argval)
-        mutates |= step.opname in ("STORE_SUBSCR", "DELETE_SUBSCR") or (named and step.argval in _MUTATORS)
-    if mutates and code.co_name not in CONSTRUCTORS:
-        mentions.mutated = {*mentions.names, *code.co_freevars}
+        start = step.positions and (step.positions.lineno, step.positions.col_offset)
+        if code.co_name not in CONSTRUCTORS:
+            if step.opname in _ASSIGNMENTS:
+                mentions.assigned.add(step.argval)
+            if start in name_at and (
+                step.opname in _ITEM_ASSIGNMENTS or (named and step.argval in _MUTATORS)
+            ):
+                mentions.mutated.add(name_at[start])
+        if named or step.opname in ("LOAD_DEREF", "LOAD_FAST"):
+            name_at[start] = step.argval
     return Bytecode(mentions, list(used_globals), forbidden)
 
 

@@ -97,5 +97,3 @@ def _same_state(first: Any, second: Any) -> bool:
     if isinstance(first, np.ndarray | Tensor):
         return np.asarray(first).tobytes() == np.asarray(second).tobytes()
     return first == second
-
-

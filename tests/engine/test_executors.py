@@ -1,5 +1,6 @@
 import io
 import json
+import queue
 import threading
 import time
 
@@ -107,12 +108,15 @@ def test_stages_really_run_at_once():
 
 
 def test_a_slow_stage_bounds_how_far_the_data_runs_ahead():
-    leads = []
-    engine = armed_engine({2: lambda call: time.sleep(0.004)}, methods.Local(), executor=Threads(2))
+    # A counter that the guard could see into would put the loader in lock step.
+    leads, done = [], queue.SimpleQueue()
+    engine = armed_engine(
+        {2: lambda call: time.sleep(0.004) or done.put(call)}, methods.Local(), executor=Threads(2)
+    )
 
     def counted():
         for fed, batch in enumerate(DATA * 4):
-            leads.append(fed - engine.model[2][-1].calls)
+            leads.append(fed - done.qsize())
             yield batch
 
     engine.run(counted())
@@ -158,12 +162,6 @@ def test_failing_data_and_a_stop_request_both_leave_whole_steps(executor):
     engine.run(DATA[6:])
     reference.run(DATA)
     assert_same_weights(engine.model, reference.model, exact=True)
-
-
-def test_a_stage_that_draws_only_sometimes_is_refused_on_threads():
-    engine = armed_engine({0: lambda call: call > 1 and torch.rand(1)}, executor="threads")
-    with pytest.raises(sg.StageError, match="executor=serial"):
-        engine.run(DATA)
 
 
 @pytest.mark.parametrize("method", [methods.DNI, methods.Local])

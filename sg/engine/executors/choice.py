@@ -1,6 +1,6 @@
 """Picks an executor. The rule uses no timings, so one machine always picks the same."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 
@@ -16,8 +16,14 @@ _LARGEST_SHARE = 0.7
 
 
 def choose_executor(
-    choice: str | Executor, device: torch.device, plan: Plan, costs: Sequence[float], free: bool
+    choice: str | Executor,
+    device: torch.device,
+    plan: Plan,
+    costs: Sequence[float],
+    free: bool,
+    lock_step: Callable[[], bool],
 ) -> Executor:
+    """`lock_step` says whether the stages share state, so that they could not run side by side."""
     if isinstance(choice, Executor):
         return choice
     kinds = {name.lower(): getattr(executors, name) for name in executors.__all__ if name != "Executor"}
@@ -29,6 +35,10 @@ def choose_executor(
         return Streams()
     total = sum(costs)
     worthwhile = total >= _SMALLEST_STAGE * len(costs) and max(costs) <= _LARGEST_SHARE * total
-    if device.type == "cpu" and torch.get_num_threads() > 1 and (free or (overlaps(plan) and worthwhile)):
+    if (
+        device.type == "cpu"
+        and torch.get_num_threads() > 1
+        and (free or (overlaps(plan) and worthwhile and not lock_step()))
+    ):
         return Threads()
     return Serial()

@@ -15,6 +15,7 @@ from sg.engine.executors.dispatcher import Dispatcher
 from sg.engine.job import Job, Tick
 from sg.errors import StageError, UsageError
 from sg.methods.base import Worker
+from sg.python_state.footprint import of_other_threads
 from sg.randomness import GENERATOR_LOCK
 
 MAX_WORKERS = 256
@@ -44,12 +45,17 @@ class Threads(Executor):
         cores = max(torch.get_num_threads(), min(2, psutil.cpu_count() or 1))
         self.workers = self._chosen or min(cores, len(workers))
         workers[0].stage.part.settings.seed_every_call = False
+        self._code_seen: int | None = None
         self._graphs = CpuGraphs(self.graphs)
 
     def describe(self) -> dict[str, Any]:
         return {"name": self.name, "workers": self.workers, **self._graphs.describe()}
 
     def run(self, job: Job) -> None:
+        job.guard.poll()
+        if self._code_seen != job.guard.code_changes:
+            self._code_seen = job.guard.code_changes
+            _seed_stages_that_may_draw(job)
         pool = _Pool(job, self._graphs, self.workers)
         with running(pool.dispatcher, self.workers):
             if job.free_running:
@@ -59,18 +65,25 @@ class Threads(Executor):
         pool.watch.check()
 
 
+def _seed_stages_that_may_draw(job: Job) -> None:
+    """Their first batch does not show whether a later one will."""
+    for worker in job.workers:
+        if job.guard.mentions(worker.stage.index).draws_in_torch:
+            worker.stage.part.uses_rng["forward"] = True
+
+
 class _Pool:
     """One job on the threads."""
 
     def __init__(self, job: Job, graphs: CpuGraphs, workers: int) -> None:
         self._job, self._graphs, self._workers = job, graphs, workers
-        self.dispatcher, self.watch = Dispatcher(job, partial(graphs.perform, job)), _GeneratorWatch()
-        self._last_eager, self._forward_passes = -1, self._count_forward_passes()
+        self.dispatcher, self.watch = Dispatcher(job, partial(graphs.perform, job)), _GeneratorWatch(job)
+        self._last_eager = -1
 
     def feed(self) -> None:
         job, dispatcher, overlap = self._job, self.dispatcher, self._job.overlap
-        overlap.begin(job.feed, job.on_step is not None, self.watch.excusing)
-        while tick := overlap.next_tick(job.feed, self, job.on_step and self._report):
+        overlap.begin(job.feed, job.on_step, self.watch.excusing)
+        while tick := overlap.next_tick(job.feed, self):
             step = job.feed.schedule.step - 1
             if not self._graphs.admit(job, tick):
                 self._last_eager = step
@@ -86,10 +99,7 @@ class _Pool:
                 dispatcher.wait_until(lambda: len(dispatcher.open_ticks) <= self._workers + 1)
             elif self._last_eager < step:
                 dispatcher.release()
-        self.drain()
-        overlap.after_stages()
-        with self.watch.excusing():
-            self._report()
+        overlap.end(job.feed, self)
 
     def feed_freely(self) -> None:
         """Timing decides the result anyway, so nothing is held for the caller's code."""
@@ -103,22 +113,20 @@ class _Pool:
             )
             able = [stage not in dispatcher.running or dispatcher.backlog[stage] < 2 for stage in stages]
             with self.watch.excusing():
-                self._report()
+                self.report(self._finished())
                 batch = job.feed.read_both()
             if batch is None:
                 break
             dispatcher.submit(job.feed.tick(batch, able), job.feed.schedule.step - 1)
         self.drain()
         with self.watch.excusing():
-            self._report()
+            self.report(self._finished())
 
     def busy(self) -> bool:
         return bool(self.dispatcher.open_ticks)
 
     def hold(self, always: bool) -> bool:
-        # A late operation may run the model even while the batches are replayed.
-        before, self._forward_passes = self._forward_passes, self._count_forward_passes()
-        if always or before != self._forward_passes or self._last_eager >= self._finished():
+        if always or self._last_eager >= self._finished() or self._graphs.reruns_the_model:
             self.dispatcher.hold()
             return True
         return False
@@ -129,11 +137,11 @@ class _Pool:
     def _finished(self) -> int:
         return min(list(self.dispatcher.open_ticks), default=self._job.feed.schedule.step)
 
-    def _report(self) -> None:
-        self._job.report_steps(self._finished())
+    def unreported(self) -> range:
+        return range(self._job.reported_step, self._finished())
 
-    def _count_forward_passes(self) -> int:
-        return sum(worker.stage.forward_passes for worker in self._job.workers)
+    def report(self, finished: int) -> None:
+        self._job.report_steps(finished)
 
 
 _FREE_TICKS = 16
@@ -169,14 +177,21 @@ def running(dispatcher: Dispatcher, workers: int) -> Iterator[None]:
 class _GeneratorWatch:
     """Catches a stage that drew random numbers although it drew none on its first batch."""
 
-    def __init__(self) -> None:
-        self._state = torch.get_rng_state()
+    def __init__(self, job: Job) -> None:
+        self._job, self._state = job, torch.get_rng_state()
 
     def check(self) -> None:
-        if not torch.equal(self._state, torch.get_rng_state()):
-            raise StageError(
-                "A stage draws random numbers on some batches only, which threads cannot keep repeatable. "
-                "Make it draw on every batch, or use executor=serial."
+        settings = self._job.workers[0].stage.part.settings
+        if torch.equal(self._state, torch.get_rng_state()) or settings.seed_every_call:
+            return
+        settings.seed_every_call = True
+        if not of_other_threads().mentions.draws_in_torch:
+            self._job.feed.fail(
+                StageError(
+                    "A stage drew random numbers after batches on which it drew none, so the last steps "
+                    "differ from the serial executor's. Make it draw on every batch, or use executor=serial. "
+                    "The engine can go on, with the stages taking turns at the generator."
+                )
             )
 
     @contextmanager

@@ -46,6 +46,8 @@ class CpuGraphs:
         self._changes: int | None = None
         """The guard's count when recording began."""
         self._computes: dict[Task, Any] = {}
+        self.reruns_the_model = False
+        """Whether an operation with a lag, which always runs eagerly, has run a forward pass."""
 
     def describe(self) -> dict[str, Any]:
         return {"graph_steps": self.replayed, "eager": None if self._replaying else self.reason}
@@ -76,7 +78,13 @@ class CpuGraphs:
         return kind.programs is not None
 
     def perform(self, job: Job, task: Task, inputs: Sequence[Any]) -> Messages:
-        return job.perform(task, inputs, self._computes.pop(task, None))
+        if not task.op.lag:
+            return job.perform(task, inputs, self._computes.pop(task, None))
+        stage = job.workers[task.op.stage].stage
+        before = stage.forward_passes
+        messages = job.perform(task, inputs)
+        self.reruns_the_model |= task.op.slack is None and stage.forward_passes != before
+        return messages
 
     def _advance(self, job: Job, kind: _Kind, tasks: Sequence[Task], batch: Any) -> None:
         if len(kind.recordings) < _RECORDINGS:

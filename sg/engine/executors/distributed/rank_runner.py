@@ -73,7 +73,6 @@ class RankRunner:
 
     def finish(self) -> None:
         self._dispatcher.wait_until(lambda: not self._dispatcher.open_ticks)
-        self.job.overlap.after_stages()
         self.job.require_finite_weights(
             [stage for stage in range(len(self._owners)) if self._is_own(stage)], self.begun
         )

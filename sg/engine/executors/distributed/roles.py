@@ -21,14 +21,14 @@ class Leader:
         self._runner, self._job, self._control = runner, runner.job, runner.control
         self._longest_wait, self._stopped = delay, stopped
         self._settled_at = [runner.begun] * self._control.size
-        self._settled = self._reported = runner.begun
+        self._settled = runner.begun
         self._reports: dict[int, list[Report]] = defaultdict(list)
         self._own_stop, self._job.feed.stop = self._job.feed.stop, self._stops
 
     def run(self) -> bool:
         """Returns whether any rank asked to stop."""
         runner, control = self._runner, self._control
-        self._job.overlap.begin(self._job.feed, self._job.on_step is not None)
+        self._job.overlap.begin(self._job.feed, self._job.on_step)
         while self._start_tick():
             # This bounds every queue on every rank: the batches that the delay hides, and two for each rank.
             while runner.begun - self._settled > self._longest_wait + 2 * control.size or control.has(
@@ -36,9 +36,8 @@ class Leader:
             ):
                 self._handle_update()
         control.broadcast("last")
-        self.drain()
+        self._job.overlap.end(self._job.feed, self)
         runner.finish()
-        self._report()
         for peer in control.peers:
             _add_spans(self._job, *control.receive("finished", sender=peer).content)
         reports = [report for tick in sorted(self._reports) for report in self._reports[tick]]
@@ -64,7 +63,7 @@ class Leader:
 
     def _start_tick(self) -> bool:
         job = self._job
-        tick = job.overlap.next_tick(job.feed, self, job.on_step and self._report)
+        tick = job.overlap.next_tick(job.feed, self)
         if tick is None:
             return False
         waits = (max(task.op.lag, task.op.slack or 0) for task in tick.tasks)
@@ -85,13 +84,15 @@ class Leader:
             self._reports[report[0]].append(report)
         self._settled = min(self._settled_at)
 
-    def _report(self) -> None:
-        for step in range(self._reported, self._settled):
+    def unreported(self) -> range:
+        return range(self._job.reported_step, self._settled)
+
+    def report(self, finished: int) -> None:
+        for step in range(self._job.reported_step, finished):
             metrics = defaultdict(list)
             for *_, name, value in sorted(self._reports[step], key=lambda each: each[:3]):
                 metrics[name].append(value)
             self._job.report_step(dict(metrics))
-        self._reported = self._settled
 
 
 class _Follower:
@@ -102,10 +103,16 @@ class _Follower:
 
     def run(self) -> None:
         overlap, feed = self._job.overlap, self._job.feed
-        overlap.begin(feed, has_callback=False)
+        overlap.begin(feed, on_step=None)
         while self._handle("tick", "last") != "last":
             pass
-        self.drain()
+        overlap.end(feed, self)
+
+    def unreported(self) -> range:
+        return range(0)
+
+    def report(self, finished: int) -> None:
+        """Only rank 0 calls `on_step`."""
 
     def busy(self) -> bool:
         return self._reported < self._runner.begun
@@ -120,6 +127,8 @@ class _Follower:
         _, kind, content = self._control.receive("messages", "progress", *more)
         if kind == "tick":
             overlap.call(feed.read_rate, self, overlap.before_batch(self), "lr_schedule")
+            if feed.error is not None:
+                raise feed.error
             runner.begin(feed.tick(None))
         elif kind == "messages":
             runner.receive(*content)

@@ -69,15 +69,13 @@ class Streams(Executor):
         assert self._streams is not None
         # A stage may let go of a tensor from the caller's stream, such as a buffer, while it still reads it.
         held = job.guard.complete().tensors
-        job.overlap.begin(job.feed, job.on_step is not None)
+        job.overlap.begin(job.feed, job.on_step)
         renew_foreign_accumulators(job.workers)
         with self._streams.open():
             launcher = Launcher(job, self._streams, self._graphs)
-            while tick := job.overlap.next_tick(job.feed, launcher, job.on_step and launcher.report):
+            while tick := job.overlap.next_tick(job.feed, launcher):
                 launcher.submit(tick, job.feed.schedule.step - 1)
-            launcher.drain()
-            job.overlap.after_stages()
-            launcher.report()
+            job.overlap.end(job.feed, launcher)
         claim_accumulators(job.workers)
         del held
 

@@ -2,7 +2,7 @@
 
 import gc
 import logging
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 
@@ -23,7 +23,8 @@ log = logging.getLogger(__name__)
 # Each batch in flight holds its activations, and each slot group holds several batches.
 MAX_LAG = 16
 MAX_SLOT_GROUPS = 4
-_MAX_CHANGES = 3
+# A stage whose state changes so often, within so many steps, runs eagerly from then on.
+_MAX_CHANGES, _STEPS_THAT_PAY = 3, 256
 _TRACES = 2
 
 
@@ -61,9 +62,10 @@ class Graphs:
         """Whether the graphs must go. They all go together, once the device is idle."""
         self.idle_reason = "no plan and batch shape has yet repeated for long enough"
         self._groups: dict[Hashable, SlotGroup] = {}
-        self._captured_at: dict[int, int] = {}
-        """For each captured stage, the guard's count of its changes at that time."""
-        self._changes: Counter[int] = Counter()
+        self._has_graphs: set[int] = set()
+        self._traced_at: list[int] = []
+        """The guard's count of each stage's changes when the first trace began."""
+        self._changed_at: dict[int, list[int]] = defaultdict(list)
         self._last_key: Hashable = None
 
     def fall_back(self, stage: int, reason: str) -> None:
@@ -76,15 +78,20 @@ class Graphs:
             log.warning("%s runs without CUDA graphs: %s.", self._workers[stage].stage.name, reason)
         self.eager_reasons = stages | self.eager_reasons
         self.captured -= stages.keys()
-        self.stale |= not stages.keys().isdisjoint(self._captured_at)
+        self.stale |= not stages.keys().isdisjoint(self._has_graphs)
 
-    def verify(self, guard: Guard) -> None:
+    def is_outdated(self, guard: Guard, stage: int) -> bool:
+        """Whether something that the stage can read has changed since the first trace."""
+        return bool(self._traced_at) and guard.changes_of[stage] != self._traced_at[stage]
+
+    def verify(self, guard: Guard, batch: int) -> None:
         """Call this before each batch, after the guard's check."""
-        for stage, count in self._captured_at.items():
-            if guard.changes_of[stage] != count:
+        for stage in range(len(self._workers)) if guard.changes_of != self._traced_at else ():
+            if stage not in self.eager_reasons and self.is_outdated(guard, stage):
                 self.stale = True
-                self._changes[stage] += 1
-                if self._changes[stage] >= _MAX_CHANGES:
+                recent = [each for each in self._changed_at[stage] if batch - each < _STEPS_THAT_PAY]
+                self._changed_at[stage] = [*recent, batch]
+                if len(self._changed_at[stage]) >= _MAX_CHANGES:
                     self.fall_back(stage, f"Python-side state keeps changing: {guard.last_change[stage]}")
 
     def drop(self) -> None:
@@ -92,7 +99,7 @@ class Graphs:
         graphs = [graph for group in self._groups.values() for slot in group.slots for graph in slot.graphs]
         for graph in graphs:
             graph.release()
-        self.in_flight, self._groups, self._captured_at = {}, {}, {}
+        self.in_flight, self._groups, self._has_graphs, self._traced_at = {}, {}, set(), []
         self._last_key, self.stale = None, False
         if graphs:
             # A pool goes back only when the cache is emptied, and after its last tensor has been freed.
@@ -115,6 +122,8 @@ class Graphs:
             return None
         if group.traced < _TRACES:
             group.traced += 1
+            job.guard.complete()
+            self._traced_at = self._traced_at or list(job.guard.changes_of)
             self.in_flight[batch] = InFlightBatch(group, len(plan), traces={})
         elif len(group.traces) == _TRACES:
             slot = group.free.pop() if group.free else self._capture(job, batch, group, data)
@@ -128,9 +137,7 @@ class Graphs:
         if tracked.traces is not None:
             tracked.group.traces.append(tracked.traces)
             for op, trace in tracked.traces.items():
-                if trace.eager_reason:
-                    self.fall_back(op.stage, trace.eager_reason)
-                elif trace != tracked.group.traces[0][op]:
+                if trace != tracked.group.traces[0][op]:
                     self.fall_back(op.stage, f"its '{op.name}' does different work from batch to batch")
         return tracked
 
@@ -156,7 +163,7 @@ class Graphs:
             if op.stage in self.eager_reasons:
                 continue
             trace = group.traces[-1][op]
-            self._captured_at.setdefault(op.stage, job.guard.changes_of[op.stage])
+            self._has_graphs.add(op.stage)
             try:
                 if trace.metrics and op not in group.logs:
                     streams.cuda.use(streams.of[op.stage])

@@ -50,14 +50,21 @@ class Launcher:
             _release(self._open_ticks.popleft())
         slot = None
         if graphs is not None:
-            graphs.verify(self._job.guard)
+            graphs.verify(self._job.guard, batch)
             if graphs.stale:
                 self.drain()
                 graphs.drop()
             slot = graphs.admit(self._job, batch, plan, tick.messages)
         self._deliver(tick.messages, slot)
+        is_shared, last = self._job.overlap.reason is not None, None
         for task in tick.tasks:
-            if task.op.slack is None:
+            if is_shared:
+                stream = self._streams.of[task.op.stage]
+                if last is not None:
+                    last.wait(stream)
+                self._launch(task)
+                last = self._streams.event_on(stream)
+            elif task.op.slack is None:
                 self._launch(task)
             else:
                 # Its wait would hold up the stage's stream, so it goes in as late as it can.
@@ -75,13 +82,16 @@ class Launcher:
 
     def hold(self, always: bool) -> bool:
         """The stages' Python runs on this thread, so none is running now."""
+        # Reading metrics makes the host wait, so `on_step` is called for several steps at a time.
+        if self._job.on_step and self._job.feed.schedule.step - self._drained_at >= _STEPS_BETWEEN_REPORTS:
+            self.drain()
         return True
 
-    def report(self) -> None:
-        """Reading metrics makes the host wait, so `on_step` is called for several steps at a time."""
-        if self._job.feed.schedule.step - self._drained_at >= _STEPS_BETWEEN_REPORTS:
-            self.drain()
-        self._job.report_steps(self._drained_at)
+    def unreported(self) -> range:
+        return range(self._job.reported_step, self._drained_at)
+
+    def report(self, finished: int) -> None:
+        self._job.report_steps(finished)
 
     def drain(self) -> None:
         """Queue what was put off, wait for the device, and hand over the metrics and spans."""
@@ -179,6 +189,10 @@ class Launcher:
         captured = tracked.slot.ops.get(task.op)
         if captured is None or stage in tracked.fell_back:
             return None
+        # An eager stage may have just changed what this one reads.
+        if self._graphs.is_outdated(self._job.guard, stage) and not _needs_autograd(inputs):
+            tracked.fell_back.add(stage)
+            return None
         for message, buffers in zip(inputs, captured.inputs, strict=True):
             if message is not buffers:
                 # The writer fell back. Its graph's outputs may alias other buffers, so do so too if possible.
@@ -214,10 +228,14 @@ class Launcher:
             inputs = [self._private_copy(task, tracked.slot, message) for message in inputs]
         if tracked is not None and tracked.traces is not None:
             messages, metrics, tracked.traces[op] = trace_op(self._cuda, job, task, inputs)
+            if self._graphs is not None and (reason := tracked.traces[op].eager_reason):
+                self._graphs.fall_back(op.stage, reason)
         else:
             messages, metrics = job.compute(task, inputs)
         job.mailbox.update(messages)
         self._metrics.append((task, metrics))
+        if tracked is not None and tracked.slot is not None and job.overlap.reason is not None:
+            job.guard.poll()
         return self._cuda.event() if messages else None
 
     def _private_copy(self, task: Task, slot: Slot, message: Any) -> Any:
