@@ -171,7 +171,7 @@ def ema_teacher(script, in_loss=True):
 
     def update(step):
         teacher.bias.data.lerp_(student.bias.data, 0.5)
-        seen.append(teacher.bias.tolist())
+        seen.append(teacher.bias[0].item())
 
     script.before_batch = update
 
@@ -192,7 +192,7 @@ def side_channel(script, own_forward=False, first=0):
 
     def write(x):
         if first == 0 or torch.equal(x, DATA[first][0]):
-            notes["scale"] = x.detach().abs().mean()
+            notes["scale"] = x.detach().abs().mean().item()
         return x
 
     script.layers[0] = nn.Sequential(Applying(write), script.layers[0])

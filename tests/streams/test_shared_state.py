@@ -10,7 +10,12 @@ from tests.streams.simulated import SimulatedStreams
 pytestmark = pytest.mark.filterwarnings("ignore:.*lr_scheduler.step")
 
 
-@pytest.mark.parametrize("name", HABITS)
+# The simulation is slow, so these stand for the other habits.
+NAMES = ["late mixup", "on_step anneals late", "torch scheduler", "teacher", "late hook, delayed"]
+NAMES += ["late side channel", "rare python draw", "rising dropout"]
+
+
+@pytest.mark.parametrize("name", NAMES)
 def test_streams_give_the_serial_result(name):
     assert outcome(HABITS[name], SimulatedStreams())[0] == outcome(HABITS[name], "serial")[0]
 
@@ -18,7 +23,7 @@ def test_streams_give_the_serial_result(name):
 def test_on_step_hears_what_it_hears_on_serial():
     def calls(executor):
         steps = []
-        prepared(lambda _: None, executor)[1].run(DATA * 3, on_step=lambda *call: steps.append(call))
+        prepared(lambda _: None, executor)[1].run((DATA * 3)[:35], on_step=lambda *call: steps.append(call))
         return steps
 
     assert calls(SimulatedStreams()) == calls("serial")

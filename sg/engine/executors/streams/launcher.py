@@ -56,14 +56,15 @@ class Launcher:
                 graphs.drop()
             slot = graphs.admit(self._job, batch, plan, tick.messages)
         self._deliver(tick.messages, slot)
-        is_shared, last = self._job.overlap.reason is not None, None
+        # Shared tensors need the serial order on the device too, starting with the caller's own work.
+        is_shared = self._job.overlap.reason is not None
+        previous = self._streams.callers[self._streams.devices[0]]
         for task in tick.tasks:
             if is_shared:
                 stream = self._streams.of[task.op.stage]
-                if last is not None:
-                    last.wait(stream)
+                self._streams.event_on(previous).wait(stream)
                 self._launch(task)
-                last = self._streams.event_on(stream)
+                previous = stream
             elif task.op.slack is None:
                 self._launch(task)
             else:
@@ -106,6 +107,9 @@ class Launcher:
         self._streams.synchronize()
         for retired in (*self._open_ticks, self._finished):
             _release(retired)
+        for task, metrics in self._metrics:
+            for value in metrics.values():
+                self._cuda.record_stream(value, self._streams.callers[self._streams.devices[task.op.stage]])
         job.reports += [(task, name, value) for task, each in self._metrics for name, value in each.items()]
         job.reports += self._graphs.reports() if self._graphs is not None else ()
         for task, *events in self._spans:
