@@ -289,6 +289,8 @@ class _Expansion:
             return
         self._hold(vars(function))
         self.mentions, used_globals, forbidden = read_bytecode(function.__code__)
+        if is_installed(function.__globals__.get("__name__")):
+            self.mentions = self.mentions.reads_only()
         if forbidden:
             self.obstacle = f"{function.__qualname__} uses {forbidden}"
         for name in used_globals:

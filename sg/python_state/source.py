@@ -51,6 +51,10 @@ class Mentions:
         """Dropout draws on every batch or on none, unless the code keeps some state."""
         return not self.names.isdisjoint(_TORCH_DRAWS) or ("dropout" in self.names and bool(self.assigned))
 
+    def reads_only(self) -> "Mentions":
+        """For a library, whose classes have many setters and samplers that no forward pass calls."""
+        return Mentions(self.names - _TORCH_DRAWS - {"random", "dropout"})
+
     def add(self, other: "Mentions") -> None:
         self.names |= other.names
         self.assigned |= other.assigned

@@ -5,10 +5,10 @@ from collections import OrderedDict
 
 import numpy as np
 import pytest
-from tests.habits import loader, prepared
 
 from sg.engine.executors import Serial
 from sg.engine.executors.cpu_graphs import graphs
+from tests.habits import loader, prepared
 from tests.streams.simulated import SimulatedStreams
 
 SCALE = 1.0

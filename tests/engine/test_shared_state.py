@@ -18,6 +18,7 @@ from sg.engine.executors import Serial, Threads
 from sg.engine.executors.cpu_graphs import graphs
 from tests import habits
 from tests.habits import DATA, HABITS, LATE, loader, outcome, prepared
+from tests.zoo import specimen
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*lr_scheduler.step")
 
@@ -116,6 +117,13 @@ LOADERS = {
 def test_a_loader_that_shares_nothing_leaves_the_stages_side_by_side(name):
     engine = prepared(lambda _: None, Threads(3))[1]
     assert engine.run(LOADERS[name](engine.model)) == prepared(lambda _: None, "serial")[1].run(DATA)
+    assert engine.describe()["lock_step"] is None
+
+
+def test_a_hugging_face_models_stages_stay_side_by_side():
+    llama = specimen("llama")
+    engine = sg.Engine(llama.model, llama.cuts, example=llama.batches[0], loss=llama.loss, executor="threads")
+    engine.run(llama.batches, on_step=lambda step, metrics: None)
     assert engine.describe()["lock_step"] is None
 
 
