@@ -33,6 +33,19 @@ def test_the_page_on_own_models_runs_and_learns(tmp_path, monkeypatch):
     assert names["weight"].grad.tolist() == [0.5, 0.5]
 
 
+def test_the_recipe_page_runs_and_learns():
+    assert run_blocks("docs/recipe.md")["losses"][-1] < 0.3
+
+
+def test_the_hugging_face_page_runs_and_its_checkpoint_has_learned(tmp_path, monkeypatch):
+    pytest.importorskip("transformers")
+    pytest.importorskip("accelerate")
+    monkeypatch.chdir(tmp_path)
+    names = run_blocks("docs/hugging-face.md")
+    assert names["saved"](names["ids"][:8], labels=names["ids"][:8]).loss < 2
+    assert names["continued"].shape == (1, 24)
+
+
 def test_the_page_on_runs_trains_and_loads(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     names = run_blocks("docs/runs.md")
@@ -41,7 +54,7 @@ def test_the_page_on_runs_trains_and_loads(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "package", ["", ".methods", ".predictors", ".engine.executors", ".recurrent", ".runs"]
+    "package", ["", ".methods", ".predictors", ".engine.executors", ".recurrent", ".optim", ".runs"]
 )
 def test_the_api_page_lists_exactly_the_public_names(package):
     page = (PROJECT / "docs/api.md").read_text(encoding="utf-8")

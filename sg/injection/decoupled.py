@@ -81,6 +81,20 @@ class Decoupled(nn.Module):
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         return self.model(*args, **kwargs)
 
+    def generate(self, *args: Any, **kwargs: Any) -> Any:
+        """The model's own `generate`. It needs no gradients, so the cuts do nothing."""
+        model: Any = self.model
+        with torch.no_grad():
+            return model.generate(*args, **kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "hf_device_map":  # the first thing that the Trainer asks of a model
+            raise UsageError(
+                "transformers.Trainer would save this network under names that from_pretrained does not "
+                "know. Use sg.trainer.DecoupledTrainer, which takes the same arguments."
+            )
+        return super().__getattr__(name)
+
     def train(self, mode: bool = True) -> Self:
         self._model_mode = mode
         return super().train(mode)

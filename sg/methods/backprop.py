@@ -1,11 +1,12 @@
 """Ordinary backpropagation, one stage at a time."""
 
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any
 
 from torch import Tensor
 
-from sg.methods.base import Gradients, Method, Result, Worker, forward_op, locked_plan, to_previous
+from sg.methods.base import Gradients, Method, Result, Worker, forward_op, locked_plan, merged, to_previous
 from sg.stages.schedule import Op, Plan, PlanContext
 from sg.stages.stage import Stage, Tape
 
@@ -21,14 +22,24 @@ class Backprop(Method):
     def plan(self, context: PlanContext) -> Plan:
         if not context.clips or context.stages == 1:
             return locked_plan(context)
-        # The norm grows on its way back. Stage 0 then has the whole, and sends it to all.
-        stages = range(context.stages)
-        ops = [forward_op(context, stage, "forward", ("tape", stage)) for stage in stages]
-        for stage in reversed(stages):
-            reads = ("tape",) if stage == stages[-1] else ("tape", "gradient", "later_norm")
-            writes = to_previous(stage, "gradient", "later_norm") or [("norm", each) for each in stages]
-            ops.append(Op(stage, "measure", reads, (("update", stage), *writes)))
-        return (*ops, *(Op(stage, "apply_clipped", ("update", "norm")) for stage in stages))
+        return _clipping_plan(context._replace(batch=0))
+
+
+@lru_cache(maxsize=16)
+def _clipping_plan(context: PlanContext) -> Plan:
+    """The norm grows on its way back. Stage 0 then has the whole, and sends it to the others."""
+    last, back = context.stages - 1, ("gradient", "later_norm")
+    others = range(1, context.stages)
+    return (
+        *(forward_op(context, stage, "forward", ("tape", stage)) for stage in range(last)),
+        forward_op(context, last, "forward_and_measure", ("update", last), *to_previous(last, *back)),
+        *(
+            Op(stage, "measure", ("tape", *back), (("update", stage), *to_previous(stage, *back)))
+            for stage in reversed(others[:-1])
+        ),
+        Op(0, "measure_and_apply", ("tape", *back), tuple(("norm", stage) for stage in others)),
+        *(Op(stage, "apply_clipped", ("update", "norm")) for stage in others),
+    )
 
 
 class BackpropWorker(Worker):
@@ -44,3 +55,12 @@ class BackpropWorker(Worker):
     def apply_clipped(self, step: int, update: Gradients, norm: Tensor | None) -> Result:
         self.stage.part.learner.apply_measured(update, norm)
         return {}
+
+    def forward_and_measure(self, step: int, **message: Any) -> Result:
+        result = self.forward(step, **message)
+        return merged(result, self.measure(step, result["tape"]))
+
+    def measure_and_apply(self, step: int, **messages: Any) -> Result:
+        result = self.measure(step, **messages)
+        self.apply_clipped(step, result["update"], result["norm"])
+        return result

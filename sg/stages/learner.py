@@ -62,6 +62,10 @@ class Learner(Unwatched):
         return self.optimizer.param_groups if self.optimizer else []
 
     @property
+    def _is_on_gpu(self) -> bool:
+        return _on_gpu(self.parameters[0])
+
+    @property
     def has_rate(self) -> bool:
         return all(group.get("lr") is not None for group in self._groups)
 
@@ -121,9 +125,12 @@ class Learner(Unwatched):
         return self._apply_measured([*self._received(gradients), None])
 
     def _measure(self, gradients_and_norm: Gradients) -> Gradients:
+        if not self.parameters:
+            return gradients_and_norm
         update = self._received(gradients_and_norm[:-1])
         own = update if self.accumulator is None else self.accumulator.sums(everything=True)
-        return [*update, total_norm([*own, gradients_and_norm[-1]])]
+        norm = total_norm([*own, gradients_and_norm[-1]], self._is_on_gpu)
+        return [*update, torch.scalar_tensor(norm, dtype=torch.float64) if isinstance(norm, float) else norm]
 
     def _apply_measured(self, update_and_norm: Gradients) -> Gradients:
         *update, norm = update_and_norm
@@ -146,8 +153,10 @@ class Learner(Unwatched):
         return ()
 
     def _update(self, gradients: Gradients, norm: Tensor | None) -> None:
-        if self._clip is not None:
-            gradients = clipped(gradients, self._clip, total_norm(gradients) if norm is None else norm)
+        if self._clip is not None and self.parameters:
+            on_gpu = self._is_on_gpu
+            found = total_norm(gradients, on_gpu) if norm is None else norm if on_gpu else norm.item()
+            gradients = clipped(gradients, self._clip, found)
         with self.around_update():
             self._step(gradients)
 
