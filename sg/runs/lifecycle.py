@@ -64,7 +64,8 @@ def _run(config: Config, launch: Launch, show_progress: bool, plot: bool) -> Sum
         if folder and config.train.steps in folder.finishes():
             if (folder.path / PRETRAINED).exists():
                 model = load_trained(folder.path, data, steps=config.train.steps).model
-                write_pretrained(model, data.tokenizer, folder.path / PRETRAINED)
+                if is_from_transformers(model):
+                    write_pretrained(model, data.tokenizer, folder.path / PRETRAINED)
             folder.return_to(config.train.steps)
             if plot:
                 plot_curves(folder.metrics(), folder.path / PLOT)
