@@ -36,14 +36,14 @@ def diagnose(parts: Split, workers: Sequence[Worker], value: Any, labels: Any) -
         for worker, outcome, after in reversed([*zip(workers, outcomes, outcomes[1:], strict=False)]):
             true = worker.stage.moved(_input_gradients(after, true))
             if worker.estimate is not None:
-                activations = detached(list(outcome.outputs.values()))
+                activations = detached(outcome.roots)
                 synthetic = worker.estimate(activations, worker.stage.moved(labels))
                 measures = agreement(str(worker.stage.cut), synthetic, true) | measures
     return measures
 
 
 def _input_gradients(outcome: Outcome, arriving: Sequence[Tensor | None]) -> Sequence[Tensor | None]:
-    pairs = zip(outcome.outputs.values(), arriving, strict=True)
+    pairs = zip(outcome.roots, arriving, strict=True)
     used = [(output, gradient) for output, gradient in pairs if gradient is not None and output.requires_grad]
     if not used:
         return [None] * len(outcome.inputs)

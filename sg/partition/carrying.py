@@ -4,9 +4,10 @@ The model's variables keep the tensors that an earlier stage made, and autograd 
 each call of PyTorch gets a stand-in for such a tensor: a copy of a leaf at which this stage's graph begins.
 """
 
+import sys
 import weakref
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
@@ -17,7 +18,9 @@ from torch.overrides import TorchFunctionMode
 
 from sg import torch_internals
 from sg.errors import UsageError
-from sg.partition.tensor_calls import METADATA, RUN, SAME, Replay, description, rebuilt
+from sg.partition.replay import Replay
+from sg.partition.tensor_calls import METADATA, RUN, Call, Number, description
+from sg.saved import saving_is_intercepted
 from sg.trees import tensors_in
 
 _DIFFERENTIATING = (torch.autograd.grad, torch.autograd.backward, Tensor.backward)
@@ -29,6 +32,10 @@ _ALIASED = (
     "After a cut, the model overwrites a tensor from before it and also uses a view of that tensor. "
     "Make that operation out of place, or cut elsewhere."
 )
+_RECOMPUTED = (
+    "After a cut, the model overwrites a tensor from before it and then uses it inside activation "
+    "checkpointing. Make that operation out of place, or cut elsewhere."
+)
 
 
 @dataclass(eq=False, slots=True)
@@ -37,16 +44,24 @@ class Carried:
 
     key: str
     """The same in each batch, for as long as the model does the same."""
-    numbers: list[int] = field(default_factory=list)
+    numbers: list[Number] = field(default_factory=list)
     """Which results in the log are this tensor."""
+    memory: str = ""
+    """The same for tensors that are views of one another in a plain loop."""
+    unavailable: str = NOT_SENT
+    """Why it has no value."""
     handles: list[Tensor] = field(default_factory=list)
-    """The objects by which the model knows it."""
+    """The objects by which the model knows it, oldest first."""
+    outdated: int = 0
+    """How many of them lack what was written to a stand-in."""
     value: Tensor | None = None
     """What it is in this stage: a leaf, if it is differentiable."""
     stand_in: Tensor | None = None
     differentiable: bool = False
-    unavailable: str = NOT_SENT
-    """Why it has no value."""
+
+    @property
+    def is_overwritten(self) -> bool:
+        return self.stand_in is not None and self.stand_in._version > 0
 
 
 class Carrier(TorchFunctionMode):
@@ -54,14 +69,15 @@ class Carrier(TorchFunctionMode):
 
     def __init__(self) -> None:
         super().__init__()
-        self.log: list[tuple[str, Any]] = []
-        self.count = 0
-        """How many tensors the calls have returned."""
+        self.log: list[Call] = []
         self.carried: dict[str, Carried] = {}
         self.read: set[str] = set()
         """The keys of the carried tensors that this stage has used."""
         self.inside_call = False
-        self._new: list[tuple[weakref.ref[Tensor], int, str]] = []
+        self.before_call: Callable[[Any], None] | None = None
+        """Is given the arguments of each call."""
+        self._inputs: list[tuple[Tensor, Number]] = []
+        self._new: list[tuple[weakref.ref[Tensor], Number]] = []
         self._by_handle: dict[int, Carried] = {}
         self._replaced: dict[int, Carried] = {}
         self._replay: Replay | None = None
@@ -72,20 +88,26 @@ class Carrier(TorchFunctionMode):
         name = getattr(func, "__name__", "")
         if name == "_set_grad_enabled":  # also called by an abandoned pass that unwinds, at any time
             return func(*args, **(kwargs or {}))
-        self.inside_call = True
+        if self.before_call is not None:
+            self.before_call(args)
+        caller = sys._getframe(1)
+        site, self.inside_call = caller.f_lineno - caller.f_code.co_firstlineno, True
         try:
             if self._replay is not None:
-                return self._replayed(name, func, args, kwargs or {})
+                result, position = self._replay.answer(name, site, func, args, kwargs or {})
+                if position is not None:
+                    self._track(tensors_in(result), position)
+                return result
             if self._replaced:
                 if func in _DIFFERENTIATING:
                     self._refuse_differentiating(tensors_in((args, kwargs)))
-                args = self._with_stand_ins(args)
-                kwargs = kwargs and dict(zip(kwargs, self._with_stand_ins(kwargs.values()), strict=True))
+                args = self.with_stand_ins(args)
+                kwargs = kwargs and dict(zip(kwargs, self.with_stand_ins(kwargs.values()), strict=True))
             result = func(*args, **kwargs) if kwargs else func(*args)
-            entry = description(result, args)
-            self.log.append((name, entry))
-            if entry is not SAME:
-                self.track((result,) if type(result) is Tensor else tensors_in(result), name)
+            tensors = (result,) if type(result) is Tensor else tensors_in(result)
+            optional = not (tensors and any(each.requires_grad for each in tensors))
+            self._track(tensors, len(self.log))
+            self.log.append(Call(name, site, description(result, args), optional))
             return result
         finally:
             self.inside_call = False
@@ -98,10 +120,20 @@ class Carrier(TorchFunctionMode):
         finally:
             self.inside_call = before
 
-    def track(self, tensors: Iterable[Tensor], name: str) -> None:
-        for tensor in tensors:
-            self._new.append((weakref.ref(tensor), self.count, name))
-            self.count += 1
+    def note(self, name: str, tensors: Sequence[Tensor]) -> int:
+        """Log tensors that may have come from no call of PyTorch. A replay must note them too."""
+        if self._replay is None:
+            position = len(self.log)
+            self.log.append(Call(name, 0, RUN, optional=False))
+        else:
+            position = self._replay.take(name)
+        self._track(tensors, position)
+        return position
+
+    def note_inputs(self, tensors: Sequence[Tensor]) -> None:
+        """Every message has the inputs anyway, so one is carried only once it is overwritten or viewed."""
+        position = self.note("input", ())
+        self._inputs = [(tensor, (position, index)) for index, tensor in enumerate(tensors)]
 
     def stand_in(self, tensor: Tensor) -> Tensor:
         carried = self._replaced.get(id(tensor))
@@ -118,7 +150,28 @@ class Carrier(TorchFunctionMode):
                 carried.stand_in = carried.value.clone()
             carried.handles.append(carried.stand_in)
             self._by_handle[id(carried.stand_in)] = carried
+        outdated = carried.is_overwritten or any(
+            tensor is each for each in carried.handles[: carried.outdated]
+        )
+        # The recomputation comes after the pass, and so gets no stand-in.
+        if outdated and saving_is_intercepted():
+            raise UsageError(_RECOMPUTED)
         return carried.stand_in
+
+    def with_stand_ins(self, values: Iterable[Any]) -> list[Any]:
+        replaced, found = self._replaced, []
+        for value in values:
+            kind = type(value)
+            if id(value) in replaced:
+                value = self.stand_in(value)
+            elif kind is tuple or kind is list:
+                value = kind(self.with_stand_ins(value))
+            elif kind is dict:
+                value = dict(zip(value, self.with_stand_ins(value.values()), strict=True))
+            elif isinstance(value, tuple) and hasattr(value, "_make"):
+                value = value._make(self.with_stand_ins(value))
+            found.append(value)
+        return found
 
     def is_replaced(self, tensor: Tensor) -> bool:
         return id(tensor) in self._replaced
@@ -132,54 +185,43 @@ class Carrier(TorchFunctionMode):
     def end_stage(self, stage: int, keeps: Callable[[Carried], bool]) -> None:
         """Make `carried` what the model still holds, each with its latest value. `keeps` may add to that."""
         self.require_no_lost_write()
-        new: dict[int, Carried] = {}
-        names: dict[Carried, str] = {}
-        for reference, number, name in self._new:
-            if (identity := id(reference())) == id(None):
-                continue
-            carried = self._by_handle.get(identity) or new.get(identity)
-            if carried is None:
-                if isinstance(reference(), nn.Parameter):
-                    continue
-                carried = new[identity] = Carried("", handles=[reference()])  # type: ignore[list-item]
-                names[carried] = name
-            carried.numbers.append(number)
-        self._new = []
+        memories = {
+            _storage(handle): each.memory for each in self.carried.values() for handle in each.handles
+        }
+        new = self._new_tensors()
         self.carried = {key: each for key, each in self.carried.items() if _update(each) or keeps(each)}
         ranks: Counter[str] = Counter()
-        for carried in new.values():
-            if torch_internals.is_held_by_python(carried.handles, 0):
-                carried.value = carried.handles[0]
-                carried.differentiable = carried.value.requires_grad
-                kind = f"{stage}/{names[carried]}/{carried.value.ndim}/{int(carried.differentiable)}"
-                carried.key = f"{kind}/{ranks[kind]}"
-                self.carried[carried.key] = carried
-                ranks[kind] += 1
+        for carried in new:
+            value = carried.value = carried.handles[0]
+            carried.differentiable = value.requires_grad
+            kind = f"{stage}/{self.log[carried.numbers[0][0]].name}/{value.ndim}/{int(value.requires_grad)}"
+            carried.key = f"{kind}/{ranks[kind]}"
+            carried.memory = memories.setdefault(_storage(value), carried.key)
+            self.carried[carried.key] = carried
+            ranks[kind] += 1
         self._index()
 
-    def begin_stage(self, values: Mapping[str, Tensor]) -> None:
+    def begin_stage(self, values: Mapping[str, Tensor], replayed: bool = False) -> None:
         """`values` has a leaf for each differentiable tensor."""
         self._index()
         self.read = set()
         for key, carried in self.carried.items():
             value = carried.value = values.get(key)
             carried.differentiable = value is not None and value.requires_grad
+        # Views that are no longer joined all get stand-ins, which show what is read and written.
+        views = Counter(each.memory for each in self.carried.values())
+        parted = {each.memory for each in self.carried.values() if replayed or each.differentiable}
+        for carried in self.carried.values():
+            value, is_parted = carried.value, carried.memory in parted and views[carried.memory] > 1
             for handle in carried.handles:
-                if value is None or carried.differentiable or not _same_memory(handle, value):
+                if value is None or carried.differentiable or is_parted or not same_memory(handle, value):
                     self._replaced[id(handle)] = carried
 
     def require_no_lost_write(self) -> None:
         """Stand-ins are copies, so one that is overwritten no longer agrees with views of its tensor."""
-        written = [
-            each for each in self.carried.values() if each.stand_in is not None and each.stand_in._version
-        ]
-        for carried in written:
+        for written in [each for each in self.carried.values() if each.is_overwritten]:
             for other in self.carried.values():
-                if (
-                    other is not carried
-                    and other.differentiable
-                    and _same_storage(carried.value, other.value)
-                ):
+                if other is not written and other.memory == written.memory:
                     if other.stand_in is not None:
                         raise UsageError(_ALIASED)
                     other.value, other.unavailable = None, _ALIASED
@@ -187,67 +229,46 @@ class Carrier(TorchFunctionMode):
     def start_replay(self, replay: Replay) -> None:
         self._replay = replay
 
-    @property
-    def replaying(self) -> bool:
-        return self._replay is not None
-
-    def end_replay(self) -> None:
-        """What the model holds now are the handles of the tensors that were carried to this cut."""
+    def end_replay(self, carried: Iterable[Carried]) -> None:
+        """What the model holds now are the handles of the tensors that were `carried` to this cut."""
         assert self._replay is not None
         replay, self._replay = self._replay, None
-        if len(self.log) != len(replay.log):
-            raise UsageError(_DIVERGED)
-        self.carried = {key: Carried(key, list(numbers)) for key, numbers in replay.numbers.items()}
+        self.log, self.carried = replay.log, {each.key: each for each in carried}
+        held = [*self._inputs, *((reference(), number) for reference, number in self._new)]
         missing = Carried("missing")
-        for reference, number, _ in self._new:
-            tensor = reference()
-            if tensor is None or isinstance(tensor, nn.Parameter):
-                continue
-            carried = self.carried.get(replay.key_of.get(number, ""))
-            if carried is not None and not any(tensor is each for each in carried.handles):
-                carried.handles.append(tensor)
-            elif carried is None and number in replay.placeholders:
-                missing.handles.append(tensor)
+        found = {id(each): missing for each, _ in held if each is not None and replay.answers.get(each)}
+        found |= {id(each): self.carried[replay.key_of[at]] for each, at in held if at in replay.key_of}
+        for identity, tensor in {id(each): each for each, _ in held}.items():
+            if tensor is not None and identity in found and not isinstance(tensor, nn.Parameter):
+                found[identity].handles.append(tensor)
+        self._new, self.carried[missing.key] = [], missing
+
+    def _track(self, tensors: Iterable[Tensor], position: int) -> None:
+        for index, tensor in enumerate(tensors):
+            self._new.append((weakref.ref(tensor), (position, index)))
+
+    def _new_tensors(self) -> list[Carried]:
+        """Those that this stage made and the model still holds. Older ones get their further numbers."""
+        new: dict[int, Carried] = {}
+
+        def add(tensor: Tensor | None, number: Number) -> None:
+            if tensor is not None and not isinstance(tensor, nn.Parameter):
+                carried = self.find(tensor) or new.setdefault(id(tensor), Carried("", handles=[tensor]))
+                carried.numbers.append(number)
+
+        for reference, number in self._new:
+            add(reference(), number)
         self._new = []
-        self.carried[missing.key] = missing
-
-    def _replayed(self, name: str, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        assert self._replay is not None
-        replay, position = self._replay, len(self.log)
-        if position >= len(replay.log) or replay.log[position][0] != name:
-            raise UsageError(_DIVERGED)
-        entry = replay.log[position][1]
-        self.log.append((name, entry))
-        if entry == SAME:
-            return args[0]
-        if entry == RUN:
-            result = func(*args, **kwargs)
-            self.track(tensors_in(result), name)
-            return result
-
-        def tensor_for(shape: Any, dtype: torch.dtype, is_cpu: bool, requires_grad: bool) -> Tensor:
-            tensor = replay.tensor(self.count, shape, dtype, is_cpu).requires_grad_(requires_grad)
-            self.track([tensor], name)
-            return tensor
-
-        return rebuilt(entry, tensor_for)
+        new = {key: each for key, each in new.items() if torch_internals.is_held_by_python(each.handles, 0)}
+        viewed = {_storage(each.handles[0]) for each in new.values()}
+        for tensor, number in self._inputs:
+            if self.find(tensor) is None and (tensor._version or _storage(tensor) in viewed):
+                add(tensor, number)
+        return list(new.values())
 
     def _index(self) -> None:
         self._by_handle = {id(handle): each for each in self.carried.values() for handle in each.handles}
         self._replaced = {}
-
-    def _with_stand_ins(self, values: Iterable[Any]) -> list[Any]:
-        replaced, found = self._replaced, []
-        for value in values:
-            kind = type(value)
-            if id(value) in replaced:
-                value = self.stand_in(value)
-            elif kind is tuple or kind is list:
-                value = kind(self._with_stand_ins(value))
-            elif kind is dict:
-                value = dict(zip(value, self._with_stand_ins(value.values()), strict=True))
-            found.append(value)
-        return found
 
     def _refuse_differentiating(self, tensors: Iterable[Tensor]) -> None:
         if any(id(tensor) in self._replaced and tensor.requires_grad for tensor in tensors):
@@ -257,18 +278,12 @@ class Carrier(TorchFunctionMode):
             )
 
 
-_DIVERGED = (
-    "Run again up to this stage, the model's forward made other calls than it first did for this batch. On "
-    "several ranks, and under a method that runs a stage again, its Python must repeat for one batch."
-)
-
-
 def _update(carried: Carried) -> bool:
     """Take the stand-in as the value, and forget the handles that the model has let go of."""
+    count = len(carried.handles)
+    outdated = count - 1 if carried.is_overwritten else carried.outdated
     used, carried.stand_in = carried.stand_in is not None, None
-    held = [
-        torch_internals.is_held_by_python(carried.handles, index) for index in range(len(carried.handles))
-    ]
+    held = [torch_internals.is_held_by_python(carried.handles, index) for index in range(count)]
     if used:
         carried.value = carried.handles[-1]
     elif carried.value is not None and not carried.differentiable:
@@ -276,17 +291,15 @@ def _update(carried: Carried) -> bool:
         carried.value = next((each for each in carried.handles if each.grad_fn is not None), carried.value)
     carried.differentiable = carried.value is not None and carried.value.requires_grad
     carried.handles = [handle for handle, is_held in zip(carried.handles, held, strict=True) if is_held]
+    carried.outdated = sum(held[:outdated])
     return any(held) and not isinstance(carried.handles[0], nn.Parameter)
 
 
-def _same_memory(first: Tensor, second: Tensor) -> bool:
-    return first.layout is not torch.strided or (first.device, first.data_ptr()) == (
-        second.device,
-        second.data_ptr(),
-    )
+def same_memory(first: Tensor, second: Tensor) -> bool:
+    return first.layout is not torch.strided or _storage(first) == _storage(second)
 
 
-def _same_storage(first: Tensor | None, second: Tensor | None) -> bool:
-    if first is None or second is None or first.is_sparse or second.is_sparse:
-        return False
-    return first.untyped_storage().data_ptr() == second.untyped_storage().data_ptr()
+def _storage(tensor: Tensor) -> Hashable:
+    if tensor.layout is not torch.strided or not tensor.numel():
+        return id(tensor)
+    return tensor.device, tensor.untyped_storage().data_ptr()

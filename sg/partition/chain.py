@@ -55,9 +55,8 @@ class ChainSubmodel(Submodel):
         if self.after is not None:
             outputs = self._crossing(tensors_in(output), self.after)
         self.require_no_leak(outputs, inputs)
-        return Outcome(
-            output, inputs, outputs, TensorSlots.differentiable(output).tensors if self.after else []
-        )
+        at_cut = TensorSlots.differentiable(output).tensors if self.after else []
+        return Outcome(output, inputs, outputs, at_cut, list(outputs.values()))
 
     def _learn(self, tensors: Sequence[Tensor]) -> None:
         held = (*self.module.parameters(), *self.module.buffers())

@@ -1,17 +1,20 @@
 """The model's own `forward` for one batch, as a coroutine that pauses at each cut."""
 
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
 from contextvars import ContextVar, copy_context
 from typing import Any
 
 import torch
 from greenlet import getcurrent, greenlet
 from torch import Tensor, nn
+from torch.autograd.graph import saved_tensors_hooks
 from torch.overrides import handle_torch_function, has_torch_function
 
+from sg import torch_internals
 from sg.partition.carrying import Carrier
-from sg.partition.interception import Interceptor
+from sg.partition.interception import FunctionInterception, Interceptor
 from sg.partition.submodel import Finish
 from sg.partition.thread_modes import ThreadModes
 from sg.trees import call_with, map_tensors, tensors_in
@@ -22,7 +25,8 @@ _CURRENT: ContextVar["ForwardPass | None"] = ContextVar("sg_forward_pass", defau
 class ForwardPass:
     """What the coroutine and the stages that drive it share. It holds no reference to the coroutine."""
 
-    def __init__(self, cuts: Sequence[str]) -> None:
+    def __init__(self, cuts: Sequence[str], loose_weights: Mapping[int, int]) -> None:
+        """`loose_weights` has, by id, the stage of each weight that no module's call announces."""
         self.carrier, self.stage = Carrier(), 0
         self.thread = threading.get_ident()
         self.at_cut: list[Tensor] = []
@@ -32,7 +36,11 @@ class ForwardPass:
         self.finish: Finish | None = None
         self.replay_ends: tuple[int, Callable[[], None]] | None = None
         """The stage at which a replayed pass begins to compute, and what to call then."""
-        self._cuts = cuts
+        self.is_resumable = True
+        """False for a rerun whose changes to the model's attributes are taken back when it pauses."""
+        self.earlier: list[tuple[list[Tensor], list[Tensor], set[Tensor]]] = []
+        """For each stage that has run: its inputs, its roots, and the weights that were added to those."""
+        self._cuts, self._loose_weights = cuts, loose_weights
 
     def coroutine(self, model: nn.Module, inputs: Any) -> greenlet:
         """It returns the output and the loss. One that is dropped unfinished unwinds by itself."""
@@ -40,14 +48,19 @@ class ForwardPass:
         def run() -> tuple[Any, Tensor]:
             _CURRENT.set(self)
             self._modes = ThreadModes()
+            self.carrier.before_call = self._reach_weights if self._loose_weights else None
             try:
+                self.carrier.note_inputs(tensors_in(inputs))
                 output = call_with(model, inputs)
                 self.reach(len(self._cuts), output)
                 with self.carrier.unobserved():
                     output = self._whole_output(output)
                 assert self.finish is not None
-                return output, self.carrier.stand_in(self.finish(output))
+                loss = self.finish(output)
+                with self.carrier.unobserved():
+                    return output, self.carrier.stand_in(loss)
             finally:
+                self.carrier.before_call = None
                 with self.carrier.unobserved():
                     self._modes.restore()
 
@@ -59,19 +72,29 @@ class ForwardPass:
         """Run up to the next cut, or to the end. With gradients, so that every method sees the same pass."""
         self.finish, self.at_cut = finish, []
         coroutine.parent = getcurrent()
-        with torch.enable_grad(), self.carrier:
-            return coroutine.switch()
+        try:
+            with torch.enable_grad(), self.carrier:
+                return coroutine.switch()
+        finally:
+            # A pass that is paused inside the model's autocast keeps the casts of old weights from expiring.
+            torch.clear_autocast_cache()
 
     def reach(self, stage: int, arguments: Any) -> None:
         """Pass the cuts before `stage` whose modules the model has skipped."""
         while self.stage < stage:
             self.pause(arguments, skipped=True)
 
+    def _reach_weights(self, arguments: Any) -> None:
+        for argument in arguments:
+            if (stage := self._loose_weights.get(id(argument), 0)) > self.stage:
+                with self.carrier:  # PyTorch has taken it off for the call
+                    self.reach(stage, arguments)
+
     def pause(self, value: Any, skipped: bool = False) -> None:
         cut = self._cuts[self.stage]
         with self.carrier.unobserved():
             self._modes.require_pausable(cut, self.carrier)
-            self.carrier.track(tensors_in(value), "skipped" if skipped else "cut")
+            self.carrier.note("skipped" if skipped else "cut", tensors_in(value))
             self.stage += 1
             if self.replay_ends is not None:
                 if self.stage == self.replay_ends[0]:
@@ -112,7 +135,7 @@ class StageCall(Interceptor):
             return self.inner(*args, **kwargs)
         if self.stage is not None:
             current.reach(self.stage, (args, kwargs))
-        # Here too, for a module whose hooks or autograd.Function take an argument past PyTorch's calls.
+        # Here too, for a module that takes an argument past PyTorch's calls.
         with current.carrier.unobserved():
             args = current.with_stand_ins(args)
             kwargs = {name: current.with_stand_ins(value) for name, value in kwargs.items()}
@@ -137,6 +160,25 @@ class CutCall(StageCall):
         current.pause(output)
         with current.carrier.unobserved():
             return current.with_stand_ins(output)
+
+
+def _apply_function(apply: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    current = _CURRENT.get()
+    if current is None or current.carrier.inside_call:
+        return apply(*args, **kwargs)
+    carrier = current.carrier
+    with carrier.unobserved():
+        *arguments, kwargs = carrier.with_stand_ins([*args, kwargs])
+    hooks = torch_internals.top_saved_tensors_hooks(False)
+    # What the hooks do with a saved tensor differs from stage to stage, so it must stay out of the log.
+    with saved_tensors_hooks(carrier.unobserved()(hooks[0]), hooks[1]) if hooks else nullcontext():
+        result = apply(*arguments, **kwargs)
+    if differentiable := [each for each in tensors_in(result) if each.requires_grad]:
+        carrier.note("apply", differentiable)
+    return result
+
+
+FUNCTIONS_OBSERVED = FunctionInterception(_apply_function)
 
 
 def _as_one_call(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

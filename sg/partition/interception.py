@@ -1,9 +1,11 @@
-"""Takes over the calls of some modules, outside all of their hooks."""
+"""Takes over the calls of some modules, outside all of their hooks, and those of autograd.Functions."""
 
+import threading
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
+import torch
 from torch import nn
 
 from sg import torch_internals
@@ -36,3 +38,29 @@ def intercepting(interceptors: Mapping[nn.Module, Any]) -> Iterator[None]:
                 del vars(module)[slot]
             else:
                 vars(module)[slot] = override
+
+
+class FunctionInterception:
+    """Inside, `call(apply, *args)` stands for each autograd.Function's `apply`, which no mode sees.
+
+    That holds in all threads, until the last one has left.
+    """
+
+    def __init__(self, call: Callable[..., Any]) -> None:
+        # Function.apply hands over to this class, so a name that was bound to it long ago is covered too.
+        self._base: Any = torch.autograd.Function.__base__
+        self._call, self._users, self._lock = call, 0, threading.Lock()
+
+    def __enter__(self) -> None:
+        def apply(kind: Any, /, *args: Any, **kwargs: Any) -> Any:
+            return self._call(super(self._base, kind).apply, *args, **kwargs)  # type: ignore[misc]
+
+        with self._lock:
+            self._users += 1
+            self._base.apply = classmethod(apply)
+
+    def __exit__(self, *_: object) -> None:
+        with self._lock:
+            self._users -= 1
+            if not self._users:
+                del self._base.apply

@@ -15,12 +15,8 @@ from sg import torch_internals
 from sg.errors import UsageError
 from sg.partition.probe import TRIAL_ATTEMPTS, fresh_copy, untouched, whole_graph
 from sg.partition.submodel import Finish
-from sg.partition.tensor_calls import METADATA
+from sg.partition.tensor_calls import METADATA, values_read
 from sg.trees import call_with, tensors_in
-
-# They take only the form of these arguments.
-_FORM_ONLY = {"to": slice(1, None), "type_as": slice(1, None), "expand_as": slice(1, None)}
-_FORM_ONLY |= {"view_as": slice(1, None), "reshape_as": slice(1, None)}
 
 
 @dataclass
@@ -48,8 +44,11 @@ def find_ownership(model: nn.Module, cuts: Sequence[str], inputs: Any, finish: F
     if evaluated is None:
         raise UsageError("The model does not reach its cuts in the same order in each forward pass.")
     found = complete or evaluated
-    for name in ("first_stage", "last_stage", "readers", "trainers"):
-        setattr(found, name, {**getattr(evaluated, name), **getattr(found, name)})
+    found.first_stage = evaluated.first_stage | found.first_stage
+    found.last_stage = evaluated.last_stage | found.last_stage
+    for tensor in list(evaluated.readers):
+        found.readers[tensor] |= evaluated.readers[tensor]
+        found.trainers[tensor] |= evaluated.trainers[tensor]
     for tensor, readers in found.readers.items():
         found.owner[tensor] = min(found.trainers.get(tensor) or readers)
     ends = {model.get_submodule(cut): index + 1 for index, cut in enumerate(cuts)}
@@ -104,12 +103,9 @@ class _Observer(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
         name = getattr(func, "__name__", "")
-        if func not in METADATA and not (name.startswith("new_") or name.endswith("_like")):
-            used = list(args)
-            del used[_FORM_ONLY.get(name, slice(0))]
-            results = tensors_in(result)
-            if results or name != "__get__":
-                self.note(tensors_in((used, kwargs)), any(each.requires_grad for each in results))
+        results = tensors_in(result)
+        if func not in METADATA and (results or name != "__get__"):
+            self.note(values_read(name, args, kwargs), any(each.requires_grad for each in results))
         return result
 
     def note(self, tensors: Collection[Tensor], trains: bool) -> None:

@@ -6,26 +6,29 @@ pass cannot follow, into a checkpoint or to another rank, `portable` puts its lo
 
 import logging
 import threading
-from collections.abc import Hashable, Iterable, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack
-from typing import Any
+from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from sg import torch_internals
 from sg.errors import LeakError, UsageError
-from sg.partition.carrying import Carried
+from sg.partition.carrying import NOT_SENT, Carried, same_memory
 from sg.partition.chain import containers
-from sg.partition.forward_pass import CutCall, ForwardPass, StageCall
+from sg.partition.forward_pass import FUNCTIONS_OBSERVED, CutCall, ForwardPass, StageCall
 from sg.partition.interception import intercepting
 from sg.partition.ownership import Ownership, owned_module
+from sg.partition.replay import Placeholders, Replay
 from sg.partition.submodel import Boundary, Finish, Outcome, Submodel, input_leaf
-from sg.partition.tensor_calls import Placeholders, Replay, decoded, encoded
+from sg.partition.tensor_calls import decoded, encoded
 from sg.predictors import Site
-from sg.python_state import PythonState
+from sg.python_state import Change, PythonState
 from sg.python_state.generators import generator_state, set_generator_state
 from sg.python_state.reach import Unwatched
+from sg.randomness import GENERATOR_LOCK
 from sg.trees import map_messages, map_tensors
 
 log = logging.getLogger(__name__)
@@ -46,12 +49,20 @@ class PausedModel(Unwatched):
         self.weights = {f"weight/{names[each]}": each for each in shared}  # type: ignore[index]
         """Those that several stages use. Each travels from its owner like any other tensor."""
         self.last_reader: dict[str, int] = {key: max(shared[each]) for key, each in self.weights.items()}
-        """For each tensor that crossed a cut in a trial, the last stage that used it, or -1."""
+        """For each tensor that crossed a cut in a trial, the last stage that used it."""
         self.draws = self.changes_state = False
         """Whether a trial drew from Python's generators, and whether one changed Python-side state."""
+        self.counters: dict[str, tuple[dict[str, Any], str]] = {}
+        """By name, the modules' attributes that a trial changed. A rerun starts from their old values."""
         self.placeholders = Placeholders()
         self.blocks = dict(self._blocks(model))
         """The outermost modules that run inside one stage."""
+        in_blocks = {each for module in self.blocks for each in module.parameters()}
+        self.loose_weights = {
+            id(each): stage
+            for each in names
+            if each not in in_blocks and (stage := min(ownership.readers.get(each) or [0]))
+        }
         self._calls: dict[nn.Module, StageCall] = {
             module: StageCall(stage if any(True for _ in module.parameters()) else None)
             for module, stage in self.blocks.items()
@@ -62,7 +73,20 @@ class PausedModel(Unwatched):
     def submodels(self, boundaries: Sequence[Boundary]) -> list["PausedSubmodel"]:
         return [PausedSubmodel(self, index, boundaries) for index in range(len(self.cuts) + 1)]
 
-    def installed(self) -> AbstractContextManager[None]:
+    def expect(self, changes: Sequence[Change]) -> None:
+        """Take note of what the trials changed."""
+        self.changes_state = bool(changes)
+        names = {id(vars(module)): name for name, module in self.model.named_modules()}
+        for change in changes:
+            if (name := names.get(id(change.place.holder))) is not None:
+                self.counters[f"{name}.{change.key}"] = change.place.holder, change.key
+
+    def counter_values(self) -> dict[str, Any]:
+        values = {name: attributes.get(key, self) for name, (attributes, key) in self.counters.items()}
+        return {name: value for name, value in values.items() if type(value) in (bool, int, float, str)}
+
+    @contextmanager
+    def installed(self) -> Iterator[None]:
         """Stages run only inside this."""
         around = set(containers(self.model, self.cuts))
         for module in self.model.modules():
@@ -76,7 +100,8 @@ class PausedModel(Unwatched):
                     "A compiled module has a cut inside, so it runs eagerly. Compile its blocks instead."
                 )
                 call.uncompiled = getattr(module, "_orig_mod", None) or torch_internals.plain_call(module)
-        return intercepting(self._calls)
+        with intercepting(self._calls), FUNCTIONS_OBSERVED:
+            yield
 
     def _blocks(self, module: nn.Module) -> Iterable[tuple[nn.Module, int]]:
         stage = self.ownership.first_stage.get(module)
@@ -87,24 +112,34 @@ class PausedModel(Unwatched):
                 yield from self._blocks(child)
 
 
+class Start(NamedTuple):
+    """The Python-side state from which a pass began."""
+
+    generators: Any
+    counters: dict[str, Any]
+    """Those that it has changed since."""
+
+
 class Paused(Unwatched):
     """A forward pass at one cut. It can be resumed once, on its own thread."""
 
-    def __init__(self, model: PausedModel, forward: ForwardPass, coroutine: Any, generators: Any) -> None:
-        self.model, self.forward, self.coroutine, self.generators = model, forward, coroutine, generators
-        self.stage, self.thread = forward.stage, forward.thread
+    def __init__(self, model: PausedModel, forward: ForwardPass, coroutine: Any, start: Start) -> None:
+        self.model, self.forward, self.coroutine, self.start = model, forward, coroutine, start
+        self.thread = forward.thread
+        self.unused: Collection[str] = ()
+        """The tensors that no later stage should need, such as a cache of keys and values."""
         carrier = forward.carrier
-        self._calls, self._count = len(carrier.log), carrier.count
-        self._numbers = {key: carried.numbers for key, carried in carrier.carried.items()}
+        self._calls = len(carrier.log)
+        self._carried = [
+            (key, list(each.numbers), each.memory, each.unavailable if each.value is None else None)
+            for key, each in carrier.carried.items()
+        ]
 
     def as_text(self, stored: bool) -> str:
-        drew = self.model.draws or self.generators != generator_state()
-        numbers = {
-            key: [each for each in every if each < self._count] for key, every in self._numbers.items()
-        }
-        return encoded(
-            [self.forward.carrier.log[: self._calls], numbers, self.generators if drew else None, stored]
-        )
+        generators, counters = self.start
+        drew = self.model.draws or generators != generator_state()
+        calls = self.forward.carrier.log[: self._calls]
+        return encoded([calls, self._carried, generators if drew else None, list(counters.items()), stored])
 
 
 def portable(value: Any, stored: bool = True) -> Any:
@@ -113,10 +148,7 @@ def portable(value: Any, stored: bool = True) -> Any:
     def convert(message: Message) -> Message:
         resume, tensors = message[RESUME], message["tensors"]
         if isinstance(resume, Paused):
-            # Such as a cache of keys and values, which could be many times the size of the activation.
-            last_reader = resume.model.last_reader
-            unused = {key for key in message["leaves"] if last_reader.get(key, resume.stage) < resume.stage}
-            tensors = {key: tensor for key, tensor in tensors.items() if key not in unused}
+            tensors = {key: tensor for key, tensor in tensors.items() if key not in resume.unused}
             resume = resume.as_text(stored)
         elif stored:
             resume = encoded([*decoded(resume)[:-1], True])
@@ -142,44 +174,70 @@ class PausedSubmodel(Submodel):
         self.model = model
         self.skipped_cut = False
         """Whether the latest pass skipped the module of this stage's cut."""
+        self._seen: list[list[str]] = []
+        """For each trial, the keys of the differentiable tensors at that cut."""
 
     def run(self, value: Any, finish: Finish, input_gradient: bool) -> Outcome:
+        model = self.model
         with ExitStack() as afterwards:
-            if self.before is None:
-                inputs = dict(value) if isinstance(value, Mapping) else value
-                leaves, forward = dict[str, Tensor](), ForwardPass(self.model.cuts)
-                coroutine = forward.coroutine(self.model.model, map_tensors(Tensor.clone, inputs))
-                generators = generator_state()
-            elif type(value) is not dict or RESUME not in value:
-                raise UsageError(
-                    "This method gives a stage an input of its own making, which only a plain Sequential "
-                    "without hooks can take."
-                )
-            else:
-                inputs = value["inputs"]
-                leaves, forward, coroutine, generators = self._taken_up(value, self.before, afterwards)
+            if model.draws or model.changes_state:
+                # A rerun on another thread would repeat this stage's Python, and then take that back.
+                afterwards.enter_context(GENERATOR_LOCK)
+            inputs, leaves, forward, coroutine, start = self._taken_up(value, afterwards)
+            before = model.counter_values()
             ending = forward.advance(coroutine, finish)
+            changed = dict(before.items() - model.counter_values().items())
+            gradients_for = list(leaves.values())[: value["gradients"]] if leaves and input_gradient else []
+            if self.after is None:
+                forward.carrier.require_no_lost_write()
+                forward.carrier.carried = {}
+                outcome = Outcome(ending[0], gradients_for, {"loss": ending[1]}, [], [ending[1]])
+            else:
+                message, outputs, at_cut = self._handed_on(forward, self.after)
+                start = start._replace(counters=changed | start.counters)
+                paused = Paused(model, forward, coroutine if forward.is_resumable else None, start)
+                paused.unused = self._unused(message["leaves"], self.after)
+                message |= {"inputs": inputs, RESUME: paused}
+                outcome = Outcome(message, gradients_for, outputs, at_cut, list(outputs.values()))
         if self.learning:
-            last_reader = self.model.last_reader
+            last_reader = model.last_reader
             last_reader |= {key: max(last_reader.get(key, -1), self.index) for key in forward.carrier.read}
-        gradients_for = list(leaves.values())[: value["gradients"]] if leaves and input_gradient else []
-        allowed = gradients_for if input_gradient else leaves.values()
-        if self.after is None:
-            forward.carrier.require_no_lost_write()
-            forward.carrier.carried = {}
-            outcome = Outcome(ending[0], gradients_for, {"loss": ending[1]}, [])
-        else:
-            message, outputs, at_cut = self._handed_on(forward, self.after)
-            message |= {"inputs": inputs, RESUME: Paused(self.model, forward, coroutine, generators)}
-            outcome = Outcome(message, gradients_for, outputs, at_cut)
         if torch.is_grad_enabled():
-            self.require_no_leak(outcome.outputs, allowed)
+            allowed = gradients_for if input_gradient else leaves.values()
+            self.require_no_leak(outcome.outputs, allowed, partial(self._sends_back, forward, outcome))
+        if self.after is not None and self.after.carries_all:
+            forward.earlier.append((outcome.inputs, outcome.roots, set()))
         return outcome
 
+    def _sends_back(self, forward: ForwardPass, outcome: Outcome, weight: Tensor) -> bool:
+        """For an earlier stage's weight that the example did not show here, as a later penalty's."""
+        owner = self.model.ownership.owner[weight]
+        # After a replay, the earlier stages' tapes are elsewhere, and this copy of the weight may be old.
+        if owner > self.index or len(forward.earlier) < self.index:
+            return False
+        readers = [*(inputs for inputs, _, _ in forward.earlier[owner + 1 :]), outcome.inputs]
+        for (_, roots, added), inputs in zip(forward.earlier[owner:], readers, strict=True):
+            if weight not in added:
+                added.add(weight)
+                roots.append(weight)
+                inputs.append(weight)
+        return True
+
     def _taken_up(
-        self, message: Message, boundary: Boundary, afterwards: ExitStack
-    ) -> tuple[dict[str, Tensor], ForwardPass, Any, Any]:
-        """The stage's leaves, its pass and coroutine, and the generators' state when that pass began."""
+        self, message: Any, afterwards: ExitStack
+    ) -> tuple[Any, dict[str, Tensor], ForwardPass, Any, Start]:
+        """The model's inputs, the stage's leaves, its pass and coroutine, and where that pass began."""
+        model, boundary = self.model, self.before
+        if boundary is None:
+            inputs = dict(message) if isinstance(message, Mapping) else message
+            forward = ForwardPass(model.cuts, model.loose_weights)
+            coroutine = forward.coroutine(model.model, map_tensors(Tensor.clone, inputs))
+            return inputs, {}, forward, coroutine, Start(generator_state(), {})
+        if type(message) is not dict or RESUME not in message:
+            raise UsageError(
+                "This method gives a stage an input of its own making, which only a plain Sequential "
+                "without hooks can take."
+            )
         paused = message[RESUME]
         resumable = isinstance(paused, Paused) and paused.coroutine and paused.thread == threading.get_ident()
         if isinstance(paused, Paused) and not resumable:
@@ -189,16 +247,16 @@ class PausedSubmodel(Submodel):
         if resumable:
             coroutine, paused.coroutine = paused.coroutine, None
             paused.forward.carrier.begin_stage(tensors | leaves)
-            return leaves, paused.forward, coroutine, paused.generators
+            return message["inputs"], leaves, paused.forward, coroutine, paused.start
         values = {key: leaves[key] if key in leaves else tensor.clone() for key, tensor in tensors.items()}
-        return leaves, *self._replaying(message, values, afterwards)
+        return message["inputs"], leaves, *self._replaying(message, values, afterwards)
 
     def _replaying(
         self, message: Message, values: dict[str, Tensor], afterwards: ExitStack
-    ) -> tuple[ForwardPass, Any, Any]:
+    ) -> tuple[ForwardPass, Any, Start]:
         """A new pass that will run the earlier stages' Python from the log, and then compute."""
-        model, forward = self.model, ForwardPass(self.model.cuts)
-        calls, numbers, generators, stored = decoded(message[RESUME])
+        model, forward = self.model, ForwardPass(self.model.cuts, self.model.loose_weights)
+        calls, carried, generators, counters, stored = decoded(message[RESUME])
         own_generators = generator_state()
         if generators is not None:
             (version, keys, gaussian), numpy = generators
@@ -206,13 +264,25 @@ class PausedSubmodel(Submodel):
             set_generator_state(generators)
         # On another rank, the earlier stages' changes to Python-side state are wanted. A second time, not.
         state = PythonState([[model.model]]) if stored and model.changes_state else None
+        forward.is_resumable = state is None
+        for name, value in counters:
+            if name in model.counters:
+                attributes, key = model.counters[name]
+                attributes[key] = value
         carrier, weights = forward.carrier, model.weights
 
         def begin() -> None:
-            carrier.end_replay()
+            carrier.end_replay(
+                Carried(key, [*map(tuple, numbers)], memory, why or NOT_SENT)
+                for key, numbers, memory, why in carried
+            )
             for key in weights.keys() & values.keys():
-                carrier.carried[key].handles.append(weights[key])
-            carrier.begin_stage(values)
+                weight, value = weights[key], values[key]
+                carrier.carried[key].handles.append(weight)
+                # Activation checkpointing recomputes from this rank's own copy.
+                if not stored and weight.device == value.device and not same_memory(weight, value):
+                    weight.data.copy_(value.detach())
+            carrier.begin_stage(values, replayed=True)
             for change in state.update() if state else ():
                 if change.reversible:
                     afterwards.callback(change.set, change.before)
@@ -221,11 +291,12 @@ class PausedSubmodel(Submodel):
             elif generators is not None:
                 set_generator_state(own_generators)
 
-        device = next((each.device for each in values.values() if not each.is_cpu), torch.device("cpu"))
-        carrier.start_replay(Replay(calls, numbers, values, model.placeholders, device))
+        carrier.start_replay(
+            Replay(calls, {each[0]: each[1] for each in carried}, values, model.placeholders)
+        )
         forward.replay_ends = self.index, begin
         coroutine = forward.coroutine(model.model, map_tensors(Tensor.clone, message["inputs"]))
-        return forward, coroutine, generators or own_generators
+        return forward, coroutine, Start(generators or own_generators, dict(counters))
 
     def _handed_on(
         self, forward: ForwardPass, boundary: Boundary
@@ -236,7 +307,9 @@ class PausedSubmodel(Submodel):
         )
         for key, weight in model.weights.items():
             if model.ownership.owner[weight] == self.index and self._is_read_later(key):
-                carrier.carried[key] = Carried(key, handles=[weight], value=weight, differentiable=True)
+                carrier.carried[key] = Carried(
+                    key, memory=key, handles=[weight], value=weight, differentiable=True
+                )
         returned = [carrier.find(tensor) for tensor in forward.at_cut]
         forward.at_cut = []
         labelled = self._labelled(carrier.carried, returned, boundary)
@@ -255,12 +328,18 @@ class PausedSubmodel(Submodel):
             "leaves": [each.key for each in leaves],
             "gradients": len(outputs),
         }
-        if self.learning:
-            model.last_reader = dict.fromkeys(message["leaves"], -1) | model.last_reader  # type: ignore[call-overload]
         return message, outputs, at_cut
 
+    def _unused(self, leaves: list[str], boundary: Boundary) -> list[str]:
+        """Those that no trial used later. After a dropped layer, the same keys may name other tensors."""
+        if self.learning:
+            self._seen.append(leaves)
+        if self.skipped_cut or leaves not in self._seen:
+            return []
+        return [key for key in leaves[len(boundary.sites) :] if not self._is_read_later(key)]
+
     def _is_read_later(self, key: str) -> bool:
-        return self.model.last_reader[key] > self.index
+        return self.model.last_reader.get(key, -1) > self.index
 
     def _labelled(
         self, carried: Mapping[str, Carried], returned: Sequence[Carried | None], boundary: Boundary

@@ -83,7 +83,9 @@ def split(model: nn.Module, cuts: Sequence[str], inputs: Any, finish: Finish, en
 
     modules = chain_modules(model, cuts)
     held = [each for module in modules for each in module.parameters() if each.requires_grad]
-    if modules and len(held) == len(set(held)) and not (end_to_end and shared):
+    # A loss that can reach the weights may put a penalty on them at any time.
+    may_share = end_to_end and (shared or not names.keys().isdisjoint(PythonState([[finish]]).tensors))
+    if modules and len(held) == len(set(held)) and not may_share:
         boundaries = [Boundary(cut) for cut in cuts]
         try:
             return tried([ChainSubmodel(*each, boundaries) for each in enumerate(modules)], boundaries, None)
@@ -100,13 +102,16 @@ def _learn(found: Split, inputs: Any, finish: Finish) -> None:
     thawed = found.model.parameters() if found.paused is None else ()
     complete = 0
     with trainable(thawed), whole_graph(), found.installed():
-        for attempt in range(TRIAL_ATTEMPTS):
-            complete += _trial(found, inputs, finish, attempt)
-            is_random = any(effects.draws_in_python for effects in found.effects)
-            if complete >= (_PASSES_OF_A_RANDOM_MODEL if is_random else 1):
-                break
+        with untouched(found.model, finish, training=True):
+            state = PythonState([[found.model, finish]])
+            for _ in range(TRIAL_ATTEMPTS):
+                complete += _trial(found, inputs, finish, state)
+                is_random = any(effects.draws_in_python for effects in found.effects)
+                if complete >= (_PASSES_OF_A_RANDOM_MODEL if is_random else 1):
+                    break
         if not complete:
-            _trial(found, inputs, finish, 0, training=False)
+            with untouched(found.model, finish, training=False):
+                _trial(found, inputs, finish, PythonState([[found.model, finish]]))
     for boundary, crossing in zip(found.boundaries, found.crossing, strict=True):
         if not crossing:
             raise UsageError(f"Cannot cut after '{boundary.cut}': the loss sends no gradient through it.")
@@ -117,23 +122,22 @@ def _learn(found: Split, inputs: Any, finish: Finish) -> None:
         submodel.learning = False
     if found.paused is not None:
         found.paused.draws = is_random
-        found.paused.changes_state = any(effects.changes for effects in found.effects)
+        found.paused.expect([change for effects in found.effects for change in effects.changes])
 
 
-def _trial(found: Split, inputs: Any, finish: Finish, attempt: int, training: bool = True) -> bool:
+def _trial(found: Split, inputs: Any, finish: Finish, state: PythonState) -> bool:
     """One forward pass through the submodels. False if the module of a cut was skipped."""
     outcomes: list[Outcome] = []
-    with untouched(found.model, finish, training=training, attempt=attempt):
-        value, state, switches = fresh_copy(inputs), PythonState([[found.model, finish]]), process_switches()
-        device = next(iter(found.ownership.owner), torch.empty(0)).device
-        for submodel, effects in zip(found.submodels, found.effects, strict=True):
-            versions, python, pytorch = state.versions(), generator_state(), generator_states(device)
-            outcomes.append(submodel.run(value, finish, input_gradient=True))
-            value = outcomes[-1].value if submodel.after is None else detached(outcomes[-1].value)
-            effects.changes += [*state.update(), *state.written_since(versions)]
-            effects.draws_in_python |= generator_state() != python
-            effects.draws_in_torch |= not all(map(torch.equal, pytorch, generator_states(device)))
-            effects.leaves_switches_set |= process_switches() != switches
+    value, switches = fresh_copy(inputs), process_switches()
+    device = next(iter(found.ownership.owner), torch.empty(0)).device
+    for submodel, effects in zip(found.submodels, found.effects, strict=True):
+        versions, python, pytorch = state.versions(), generator_state(), generator_states(device)
+        outcomes.append(submodel.run(value, finish, input_gradient=True))
+        value = outcomes[-1].value if submodel.after is None else detached(outcomes[-1].value)
+        effects.changes += [*state.update(), *state.written_since(versions)]
+        effects.draws_in_python |= generator_state() != python
+        effects.draws_in_torch |= not all(map(torch.equal, pytorch, generator_states(device)))
+        effects.leaves_switches_set |= process_switches() != switches
     if any(isinstance(each, PausedSubmodel) and each.skipped_cut for each in found.submodels):
         return False
     loss = outcomes[-1].outputs["loss"]
@@ -142,7 +146,7 @@ def _trial(found: Split, inputs: Any, finish: Finish, attempt: int, training: bo
     found.output, used = detached(value) if found.output is None else found.output, [loss]
     for index in reversed(range(len(found.boundaries))):
         reached = set(leaves_of(used))
-        pairs = zip(outcomes[index].outputs.items(), outcomes[index + 1].inputs, strict=True)
+        pairs = zip(outcomes[index].outputs.items(), outcomes[index + 1].inputs, strict=False)
         crossing = dict(labelled for labelled, leaf in pairs if leaf in reached)
         used = list(crossing.values())
         sites = {label: each for label, each in crossing.items() if not str(label).startswith("weight/")}

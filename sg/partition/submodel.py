@@ -37,6 +37,8 @@ class Outcome(NamedTuple):
     """By label, the sites first. On the last stage, the loss."""
     at_cut: list[Tensor]
     """What the cut's injector sees: its module's differentiable outputs, then the sites that skip it."""
+    roots: list[Tensor]
+    """The tensors of `outputs`. A later stage may add a weight, here and to `inputs`, until it has run."""
 
 
 class Submodel(Unwatched):
@@ -56,23 +58,31 @@ class Submodel(Unwatched):
         """The stage on `value`, which it leaves as it is."""
         raise NotImplementedError
 
-    def require_no_leak(self, outputs: Mapping[Hashable, Tensor], allowed: Iterable[Tensor]) -> None:
-        """A stage differentiates for its own weights and inputs only, so any other gradient would be lost."""
+    def require_no_leak(
+        self,
+        outputs: Mapping[Hashable, Tensor],
+        allowed: Iterable[Tensor],
+        sends_back: Callable[[Tensor], bool] = lambda weight: False,
+    ) -> None:
+        """A stage differentiates for its own weights and inputs only, so any other gradient would be lost.
+
+        `sends_back` may make a way back for the gradient of another stage's weight, and says whether it has.
+        """
         own = set(allowed)
         for leaf in leaves_of(outputs.values()):
             if leaf in self.own_weights:
                 continue
-            if name := self.weights.get(leaf):
+            if (name := self.weights.get(leaf)) and not sends_back(leaf):
                 raise LeakError(
-                    f"Stage {self.index} uses {name}, which another stage trains, by a way that the engine "
-                    "cannot carry over the cuts. Use it for the example too, through PyTorch's own "
-                    "functions, or cut elsewhere. For a penalty, use weight decay."
+                    f"Stage {self.index} uses {name}, which another stage trains, and did not use it for the "
+                    "example. Give an example that does, or cut elsewhere. A layer that the example leaves "
+                    "out is trained with the one that is defined before it. For a penalty, use weight decay."
                 )
             if hasattr(leaf, _CUT_MARK) and leaf not in own:
                 raise LeakError(
                     f"Stage {self.index} sends a gradient to a tensor from before cut "
-                    f"'{getattr(leaf, _CUT_MARK)}' that has no way back: it had none for the example, or an "
-                    "autograd.Function took it directly. Give an example that uses it, or cut elsewhere."
+                    f"'{getattr(leaf, _CUT_MARK)}' that has no way back: it had none for the example, or "
+                    "compiled code made or took it unseen. Give an example that uses it, or cut elsewhere."
                 )
 
 

@@ -1,21 +1,16 @@
-"""The log of a forward pass's calls of PyTorch, from which its Python can run again without computing.
-
-A stage that cannot resume a paused pass, because it is on another rank or the batch is an old one, runs the
-model's `forward` from the start. Up to its cut each call is answered from the log: with the number that it
-returned, so that every branch goes the same way, or with a placeholder tensor of the same shape.
-"""
+"""The log of a forward pass's calls of PyTorch: what each returned, with forms in place of tensors."""
 
 import base64
 import json
-import math
 import zlib
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+
+from sg.trees import tensors_in
 
 _PROPERTIES = (
     "shape",
@@ -32,38 +27,60 @@ METADATA = {getattr(Tensor, name).__get__ for name in _PROPERTIES}
 """Calls that a placeholder answers as the real tensor would."""
 METADATA |= {Tensor.size, Tensor.dim, Tensor.numel, Tensor.__len__, Tensor.is_floating_point}
 
-RUN, SAME = ["run"], ["same"]
-"""Results that the log cannot hold: make the call again; or return its first argument, a parameter."""
+# They take only the form of their other arguments.
+_FORM_TAKING = {"to", "type_as", "expand_as", "view_as", "reshape_as"}
+
+RUN = ["run"]
+"""For a result that the log cannot hold: make the call again."""
 _NUMBERS = (bool, int, float, str, type(None))
 
 
-class Unloggable(Exception):
+Number = tuple[int, int]
+"""A call's position in the log, and a tensor's position in its result."""
+
+
+class Call(NamedTuple):
+    name: str
+    site: int
+    """Its line in the function that made it, which tells apart calls of one name."""
+    result: Any
+    optional: bool
+    """Whether a replay may leave it out."""
+
+
+def values_read(name: str, args: Any, kwargs: Any) -> list[Tensor]:
+    """A call's tensors, without those of which it takes only the shape, the type or the device."""
+    if name.startswith("new_") or name.endswith("_like"):
+        args = args[1:]
+    return tensors_in((args[:1] if name in _FORM_TAKING else args, kwargs))
+
+
+class _Unloggable(Exception):
     pass
 
 
-def described(result: Any) -> Any:
-    """The result with its tensors' forms in their place. Every container becomes a list with a tag."""
-    kind = type(result)
-    if kind is Tensor and result.layout is torch.strided and not result.is_nested:
-        return ["tensor", result.shape, result.dtype, result.is_cpu, result.requires_grad]
-    if kind in _NUMBERS:
-        return result
-    if kind in (tuple, list, torch.Size) or kind.__module__ == "torch.return_types":
-        return [kind.__name__, *map(described, result)]
-    if kind is np.ndarray and result.dtype.kind in "biuf":
-        return ["array", result.dtype.str, result.shape, result.flatten().tolist()]
-    raise Unloggable
-
-
 def description(result: Any, args: Any) -> Any:
-    if isinstance(result, nn.Parameter) and args and result is args[0]:
-        return SAME
     if result is None and not any(isinstance(each, Tensor | list | tuple) for each in args):
         return RUN  # it sets one of PyTorch's switches
     try:
-        return described(result)
-    except Unloggable:
+        return _described(result, args[0] if args else None)
+    except _Unloggable:
         return RUN
+
+
+def _described(result: Any, first_argument: Any) -> Any:
+    """The result with its tensors' forms in their place. Every container becomes a list with a tag."""
+    kind, same = type(result), result is first_argument
+    is_tensor = kind is Tensor or (same and kind is nn.Parameter)
+    if is_tensor and result.layout is torch.strided and not result.is_nested:
+        return ["tensor", result.shape, result.dtype, result.is_cpu, result.requires_grad, same]
+    if kind in _NUMBERS:
+        return result
+    if kind in (tuple, list, torch.Size) or kind.__module__ == "torch.return_types":
+        return [kind.__name__, *(_described(item, first_argument) for item in result)]
+    if kind is np.ndarray and result.dtype.kind in "biuf":
+        return ["array", result.dtype.str, result.shape, result.flatten().tolist()]
+    raise _Unloggable
 
 
 def rebuilt(entry: Any, tensor_for: Callable[..., Tensor]) -> Any:
@@ -77,45 +94,6 @@ def rebuilt(entry: Any, tensor_for: Callable[..., Tensor]) -> Any:
         return np.array(items[2], dtype=items[0]).reshape(items[1])
     kind = {"tuple": tuple, "list": list, "Size": torch.Size}.get(tag) or getattr(torch.return_types, tag)
     return kind([rebuilt(item, tensor_for) for item in items])
-
-
-class Placeholders:
-    """Tensors that share one block of NaNs, so that code which reads them unseen cannot pass for right."""
-
-    def __init__(self) -> None:
-        self._blocks: dict[tuple[torch.dtype, torch.device], Tensor] = {}
-
-    def make(self, shape: Any, dtype: torch.dtype, device: torch.device) -> Tensor:
-        size, block = math.prod(shape), self._blocks.get((dtype, device))
-        if block is None or len(block) < size:
-            value = math.nan if dtype.is_floating_point else 0
-            block = self._blocks[dtype, device] = torch.full([size], value, dtype=dtype, device=device)
-        return block[:size].view(shape).detach()
-
-
-@dataclass
-class Replay:
-    """A log, and the tensors that were alive where it ends."""
-
-    log: list[Any]
-    numbers: Mapping[str, list[int]]
-    """By key, which of the log's results each carried tensor is."""
-    values: Mapping[str, Tensor]
-    source: Placeholders
-    device: torch.device
-    placeholders: set[int] = field(default_factory=set)
-    """The numbers of the results that were answered with one."""
-
-    def __post_init__(self) -> None:
-        self.key_of = {number: key for key, numbers in self.numbers.items() for number in numbers}
-
-    def tensor(self, number: int, shape: Any, dtype: torch.dtype, is_cpu: bool) -> Tensor:
-        """The real values where they were carried, since the model may keep the tensor for later batches."""
-        value = self.values.get(self.key_of.get(number, ""))
-        if value is not None and list(value.shape) == list(shape):
-            return value.detach()
-        self.placeholders.add(number)
-        return self.source.make(shape, dtype, torch.device("cpu") if is_cpu else self.device)
 
 
 def encoded(content: Any) -> str:

@@ -37,8 +37,6 @@ class ThreadModes:
     def set_aside(self, cut: str) -> Iterator[None]:
         """Undo what the model has set, such as its own autocast, and set it again in the next stage."""
         changed = {name: value for name, value in _read().items() if value != self._switches[name]}
-        if changed:
-            torch.clear_autocast_cache()  # the weights that it holds are about to be updated
         with ExitStack() as reopen:
             # Activation checkpointing of the cut's own module ends just after the cut, and saves no more.
             while (hooks := torch_internals.top_saved_tensors_hooks(False)) != self._hooks:

@@ -92,7 +92,7 @@ class Stage(Unwatched):
         self.forward_passes += 1
         finish = partial(task_loss, self.loss, labels=labels)
         found = self.part.call(batch, self.submodel.run, value, finish, input_gradient, stash=stash)
-        return Tape(found.inputs, list(found.outputs.values()), found.value, labels, found.at_cut)
+        return Tape(found.inputs, found.roots, found.value, labels, found.at_cut)
 
     def backward(
         self,
