@@ -28,6 +28,7 @@ EVERY_METHOD = {
     "error-feedback": lambda: methods.Delayed(constant=True, compensation="error_feedback"),
     "look-ahead": lambda: methods.Delayed(compensation="look_ahead"),
     "corrected": methods.Corrected,
+    "corrected-sparingly": lambda: methods.Corrected(every=2, fit_critic=True),
     "dfa": methods.DFA,
 }
 

@@ -53,7 +53,7 @@ def hooked(trainer, *hooks, **options):
     return trainer
 
 
-@pytest.mark.parametrize("name", sorted(EVERY_METHOD.keys() - {"frozen"}))
+@pytest.mark.parametrize("name", sorted(EVERY_METHOD.keys() - {"frozen", "corrected-sparingly"}))
 def test_the_stage_updates_from_what_the_hook_returns(name):
     """The first stage ends in a bias, whose gradient is the injected one summed over the batch."""
     model = nn.Sequential(nn.Linear(FEATURES, WIDTH), nn.Linear(WIDTH, CLASSES)).double()
@@ -67,7 +67,7 @@ def test_the_stage_updates_from_what_the_hook_returns(name):
     hooked(engine, constant).run(DATA)
     assert len(seen) > 4 and set(seen) == {engine.injectors["0"]}
     # The hook gets each batch's SG and then its true gradient, which takes the SG's place.
-    updates = len(DATA) if name.startswith("corrected") else len(seen)
+    updates = len(DATA) if name == "corrected" else len(seen)
     torch.testing.assert_close(engine.model[0].bias, model[0].bias - 0.1 * 0.01 * 8 * updates)
 
 
