@@ -36,6 +36,10 @@ _RECOMPUTED = (
     "After a cut, the model overwrites a tensor from before it and then uses it inside activation "
     "checkpointing. Make that operation out of place, or cut elsewhere."
 )
+_HOOKED_LATE = (
+    "After a cut, the model puts a hook on a tensor that skipped it, and the hook would see only a part of "
+    "that tensor's gradient. Register it before the cut."
+)
 
 
 @dataclass(eq=False, slots=True)
@@ -101,6 +105,8 @@ class Carrier(TorchFunctionMode):
             if self._replaced:
                 if func in _DIFFERENTIATING:
                     self._refuse_differentiating(tensors_in((args, kwargs)))
+                if func is Tensor.register_hook and id(args[0]) in self._replaced:
+                    raise UsageError(_HOOKED_LATE)
                 args = self.with_stand_ins(args)
                 kwargs = kwargs and dict(zip(kwargs, self.with_stand_ins(kwargs.values()), strict=True))
             result = func(*args, **kwargs) if kwargs else func(*args)

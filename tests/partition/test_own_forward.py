@@ -382,3 +382,24 @@ def test_setting_up_leaves_the_model_and_the_generators_as_they_were():
     assert generator_state() == generators and torch.equal(torch.get_rng_state(), pytorch)
     assert_same_weights(model, weights, exact=True)
     assert "apply" not in vars(torch.autograd.Function.__base__)
+
+
+class Hooking(Skipping):
+    early = True
+
+    def forward(self, x):
+        side = self.side(x)
+        if self.early:
+            side.register_hook(lambda gradient: gradient.clamp(-0.01, 0.01))
+        hidden = self.b(self.a(x + side[:, :4]))
+        if not self.early:
+            side.register_hook(lambda gradient: gradient.clamp(-0.01, 0.01))
+        return self.head(torch.cat([hidden, side], dim=1))
+
+
+def test_a_hook_on_a_skip_sees_its_whole_gradient_or_is_refused():
+    assert_like_a_plain_loop(partial(built, Hooking))
+    late = built(Hooking)
+    late.model.early = False
+    with pytest.raises(UsageError, match="before the cut"):
+        engine_of(late)
