@@ -2,17 +2,19 @@
 
 import copy
 import dataclasses
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, Self
 
 from torch import Tensor
+
+_SEQUENCES = (tuple, list)
 
 
 def map_tensors(function: Callable[[Tensor], Any], value: Any) -> Any:
     """A copy of `value`, with its types kept, in which `function` has replaced every tensor."""
     if isinstance(value, Tensor):
         return function(value)
-    if isinstance(value, tuple | list):
+    if isinstance(value, _SEQUENCES):
         items = [map_tensors(function, item) for item in value]
         return value._make(items) if hasattr(value, "_make") else type(value)(items)
     if isinstance(value, Mapping):
@@ -28,6 +30,13 @@ def map_tensors(function: Callable[[Tensor], Any], value: Any) -> Any:
     return value
 
 
+def with_tensors(value: Any, tensors: Iterator[Tensor]) -> Any:
+    """A copy of `value` with `tensors` in the places of its own."""
+    if type(value) is list and all(type(item) is Tensor for item in value):  # such as gradients
+        return list(tensors)
+    return map_tensors(lambda _: next(tensors), value)
+
+
 def tensors_in(value: Any) -> list[Tensor]:
     """The tensors in `value`, in the order that `map_tensors` visits them."""
     if isinstance(value, Tensor):
@@ -36,9 +45,7 @@ def tensors_in(value: Any) -> list[Tensor]:
         value = list(value.values())
     elif dataclasses.is_dataclass(value) and not isinstance(value, type):
         value = [getattr(value, field.name) for field in dataclasses.fields(value)]
-    return (
-        [tensor for item in value for tensor in tensors_in(item)] if isinstance(value, tuple | list) else []
-    )
+    return [tensor for item in value for tensor in tensors_in(item)] if isinstance(value, _SEQUENCES) else []
 
 
 def map_messages(function: Callable[[dict[str, Any]], Any], value: Any, key: str) -> Any:
@@ -62,7 +69,7 @@ def call_with(model: Callable[..., Any], inputs: Any) -> Any:
     """Call a model on a batch's inputs: a tuple is its positional arguments, and a dict its keywords."""
     if isinstance(inputs, Mapping):
         return model(**inputs)
-    return model(*inputs) if isinstance(inputs, tuple | list) else model(inputs)
+    return model(*inputs) if isinstance(inputs, _SEQUENCES) else model(inputs)
 
 
 class TensorSlots:
@@ -85,5 +92,5 @@ class TensorSlots:
         if isinstance(self.value, Tensor):
             return next(iter(replacements), self.value)
         chosen = dict(zip(self.positions, replacements, strict=True))
-        every = iter([chosen.get(position, tensor) for position, tensor in enumerate(tensors_in(self.value))])
-        return map_tensors(lambda _: next(every), self.value)
+        every = (chosen.get(position, tensor) for position, tensor in enumerate(tensors_in(self.value)))
+        return with_tensors(self.value, every)

@@ -300,7 +300,7 @@ class Engine(Unwatchable):
 
     def _attach(self) -> None:
         self.executor.attach(self.workers)
-        self._guard = Guard(self._split, self.workers, self._watch)
+        self._guard = Guard(self._split, self.workers, self._watch, optimizers=self.executor.overlaps)
         with self._split.installed():
             self._overlap = Overlap(self._guard, self.executor.owners(len(self.stages)), self.executor.rank)
 

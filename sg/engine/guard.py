@@ -34,7 +34,10 @@ _SEQUENTIALS_TABLES = (
 class Guard:
     """Its groups of roots are each stage's share of the model, the code around those, and each worker."""
 
-    def __init__(self, split: Split, workers: Sequence[Worker], watch: ModelWatch) -> None:
+    def __init__(
+        self, split: Split, workers: Sequence[Worker], watch: ModelWatch, optimizers: bool = True
+    ) -> None:
+        """Changes to `optimizers` matter only to CUDA graphs, and where batches overlap."""
         self.split, self.workers, self._watch = split, workers, watch
         self.changes_of = [0] * len(workers)
         """For each stage, how often something that it can read has changed."""
@@ -44,7 +47,8 @@ class Guard:
         self._state: PythonState | None = None
         self._is_complete = self._may_be_untrainable = False
         self._optimizers = [
-            _optimizer_variables([part.learner for part in each.stage.parts]) for each in workers
+            _optimizer_variables([part.learner for part in each.stage.parts]) if optimizers else []
+            for each in workers
         ]
         self.pending: list[Change] = []
         """What `changes` will return."""

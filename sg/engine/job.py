@@ -49,6 +49,8 @@ class Job:
 
     def __post_init__(self) -> None:
         self.reported_step, self._reports_seen = self.first_step, 0
+        parts = (part for worker in self.workers for part in worker.stage.parts)
+        self._accumulates = any(part.learner.accumulator is not None for part in parts)
         self._by_tick: dict[int, list[tuple[Task, str, Tensor | float]]] = defaultdict(list)
 
     def next_tick(self, able: Sequence[bool] | None = None) -> Tick | None:
@@ -81,7 +83,7 @@ class Job:
             self.feed.error = error
 
     def take(self, task: Task) -> list[Any]:
-        return [self.mailbox.pop(key) for key in task.inputs]
+        return list(map(self.mailbox.pop, task.inputs))
 
     def perform(self, task: Task, inputs: Sequence[Any], compute: Compute | None = None) -> Messages:
         started = time.perf_counter()
@@ -102,7 +104,7 @@ class Job:
 
     def conclude(self, task: Task) -> None:
         """The updates that fall due with a task. No graph holds them, since only some batches have them."""
-        if task.op.slack is None:
+        if self._accumulates and task.op.slack is None:
             try:
                 for part in self.workers[task.op.stage].stage.parts:
                     part.learner.conclude()

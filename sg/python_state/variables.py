@@ -92,6 +92,8 @@ def compared_by_value(
 
 
 def _same_state(first: Any, second: Any) -> bool:
+    if type(first) is list:
+        return first == second
     if isinstance(first, dict):
         return all(_same_state(value, second[key]) for key, value in first.items())
     if isinstance(first, np.ndarray | Tensor):

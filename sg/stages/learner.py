@@ -4,6 +4,7 @@ import inspect
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
+from itertools import starmap
 from operator import attrgetter
 from typing import Any
 
@@ -24,7 +25,7 @@ from sg.stages.recorder import Gradients, in_python
 
 OptimizerFactory = Callable[[Parameters], Optimizer]
 
-_UNSETTLED = {"params", "lr", "fused"}
+_UNSETTLED = dict.fromkeys(["params", "lr", "fused"])
 _gradient_hooks = attrgetter("_backward_hooks")
 _accumulate_hooks = attrgetter("_post_accumulate_grad_hooks")
 
@@ -43,6 +44,7 @@ class Learner(Unwatched):
         self.parameters = [parameter for parameter in module.parameters() if parameter.requires_grad]
         given = Parameters(grouped(self.parameters, recipe.groups), recipe.hidden)
         self.optimizer = _fastest(factory, module, self.parameters)(given) if given else None
+        self._is_pytorchs = self.optimizer is not None and _is_pytorchs(self.optimizer)
         self._clip = recipe.clip
         self.accumulator = Accumulator(self.parameters, recipe.accumulate) if recipe.accumulate > 1 else None
         self.around_update: Callable[[], AbstractContextManager[None]] = nullcontext
@@ -84,21 +86,23 @@ class Learner(Unwatched):
 
     def settings(self) -> list[Any]:
         """What a CUDA graph of the update bakes in. Other libraries' optimisers keep changing state there."""
-        if self.optimizer is None or not _is_pytorchs(self.optimizer):
+        if self.optimizer is None or not self._is_pytorchs:
             return []
-        found: list[Any] = [id(self.optimizer.state), self.has_parameter_hooks]
-        for group in self.optimizer.param_groups:
-            found += [
-                each for key, each in group.items() if key not in _UNSETTLED and type(each) is not Tensor
-            ]
-        return found
+        hooks = self.capturable and self.has_parameter_hooks
+        return [
+            id(self.optimizer.state),
+            hooks,
+            [group | _UNSETTLED for group in self.optimizer.param_groups],
+        ]
 
     def rate_edits(self) -> int:
         """How often the user has set a rate in the optimiser."""
-        return self._rates.edits(self._groups) if self.optimizer and _is_pytorchs(self.optimizer) else 0
+        return self._rates.edits(self._groups) if self._is_pytorchs else 0
 
     def set_rate(self, factor: float) -> None:
-        self._rates.set_factor(self._groups, factor)
+        # A rate that the user has set already holds, unless a CUDA graph needs it in the old tensor.
+        if factor != self._rates.factor or self.capturable:
+            self._rates.set_factor(self._groups, factor)
 
     def apply(self, gradients: Gradients) -> None:
         """Update from these or, with accumulation, add them to the next update."""
@@ -122,7 +126,10 @@ class Learner(Unwatched):
             self.accumulator.clear()
 
     def _apply(self, gradients: Gradients) -> Gradients:
-        return self._apply_measured([*self._received(gradients), None])
+        if self.accumulator is not None:
+            return self._apply_measured([*self._received(gradients), None])
+        self._update(self._received(gradients), None)
+        return ()
 
     def _measure(self, gradients_and_norm: Gradients) -> Gradients:
         if not self.parameters:
@@ -142,7 +149,7 @@ class Learner(Unwatched):
 
     def _received(self, gradients: Gradients) -> Gradients:
         """What a plain loop's backward pass would leave in `.grad`, or nothing if it is accumulated."""
-        gradients = [_laid_out_like(*pair) for pair in zip(self.parameters, gradients, strict=True)]
+        gradients = list(starmap(_laid_out_like, zip(self.parameters, gradients, strict=True)))
         hooked = any(map(_accumulate_hooks, self.parameters))
         if self.accumulator is None:
             return _after_accumulate_hooks(self.parameters, gradients, gradients) if hooked else gradients

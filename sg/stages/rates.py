@@ -26,7 +26,7 @@ class _Rate:
     def is_unchanged(self, group: Group) -> bool:
         rate = group.get("lr")
         same = group is self.group and rate is self.written
-        return same and not (isinstance(rate, Tensor) and rate._version != self.version)
+        return same and not (type(rate) is Tensor and rate._version != self.version)
 
     def write(self, factor: float) -> None:
         if self.base is None:
@@ -45,7 +45,7 @@ class Rates:
 
     def __init__(self, groups: list[Group], rate_factor: float) -> None:
         self._rates = [_Rate(group, _base(group, 1.0), group.get("lr")) for group in groups]
-        self._factor, self._edits = 1.0, 0
+        self.factor, self._edits = 1.0, 0
         for rate in self._rates:
             if rate.base is None:
                 _require_no_factor(rate_factor)
@@ -55,10 +55,10 @@ class Rates:
 
     def set_factor(self, groups: list[Group], factor: float) -> None:
         self.follow(groups)
-        if factor != self._factor:
+        if factor != self.factor:
             for rate in self._rates:
                 rate.write(factor)
-            self._factor = factor
+            self.factor = factor
 
     def follow(self, groups: list[Group]) -> None:
         """Take over the rates and groups that the user has changed."""
@@ -66,13 +66,13 @@ class Rates:
             self._edits += 1
             self._rates = [self._followed(group) for group in groups]
             for rate in self._rates:
-                rate.write(self._factor)
+                rate.write(self.factor)
 
     def rebind(self, groups: list[Group]) -> None:
         """Go on with the same rates in the groups that loading a state has made."""
         for rate, group in zip(self._rates, groups, strict=True):
             rate.group, rate.written = group, group.get("lr")
-            rate.write(self._factor)
+            rate.write(self.factor)
 
     def edits(self, groups: list[Group]) -> int:
         return self._edits + self._is_edited(groups)
@@ -85,7 +85,7 @@ class Rates:
         if old is not None and old.is_unchanged(group):
             return old
         tensor = old.written if old is not None and isinstance(old.written, Tensor) else None
-        return _Rate(group, _base(group, self._factor), group.get("lr") if tensor is None else tensor)
+        return _Rate(group, _base(group, self.factor), group.get("lr") if tensor is None else tensor)
 
 
 def _base(group: Group, factor: float) -> float | None:

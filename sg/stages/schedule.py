@@ -11,6 +11,7 @@ stage takes its operations in tick order. That order fixes the result, wherever 
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from functools import lru_cache
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 from sg.errors import UsageError
@@ -65,6 +66,9 @@ class PlanContext(NamedTuple):
     clips: bool = False
 
 
+_lag = attrgetter("op.lag")
+
+
 class Schedule:
     """Deals plans out into ticks, from `start` on. `unfinished` are the batches with messages in flight."""
 
@@ -82,7 +86,7 @@ class Schedule:
         self._add(self.step)
         tasks = self._due.pop(self.step, [])
         self.step += 1
-        return sorted(tasks, key=lambda task: task.op.lag)
+        return sorted(tasks, key=_lag)
 
     def _add(self, batch: int) -> None:
         for op in checked(self._plan_of(batch)):

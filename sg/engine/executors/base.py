@@ -14,6 +14,8 @@ class Executor:
     name: str
     rank, ranks = 0, 1
     """This process, and how many share the stages."""
+    overlaps = True
+    """Whether it may begin a batch before the last one has finished."""
 
     def prepare(self, costs: Sequence[float], settings: dict[str, Any]) -> None:
         """Called once, with each stage's cost and, as plain values, the settings that decide the result."""

@@ -15,7 +15,7 @@ class Serial(Executor):
     With `graphs`, steady steps on the CPU run from a recording.
     """
 
-    name = "serial"
+    name, overlaps = "serial", False
 
     def __init__(self, graphs: bool = True) -> None:
         self.graphs = graphs

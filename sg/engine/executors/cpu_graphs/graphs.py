@@ -61,9 +61,9 @@ class CpuGraphs:
             self._forget(f"Python-side state keeps changing: {job.guard.latest_change}")
         plan, batch = job.plan_of(tasks[0].batch), next(iter(tick.messages.values()))
         key = plan, form(batch), _surroundings()
-        if key not in self._kinds and len(self._kinds) >= _MAX_COUNTED:
+        if len(self._kinds) >= _MAX_COUNTED and key not in self._kinds:
             self._kinds = {key: kind for key, kind in self._kinds.items() if kind.recordings}
-        kind = self._kinds.setdefault(key, _Kind())
+        kind = self._kinds.get(key) or self._kinds.setdefault(key, _Kind())
         kind.seen += 1
         if kind.programs is None and not kind.refused and kind.seen > self._patience:
             try:

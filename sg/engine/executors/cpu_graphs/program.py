@@ -11,7 +11,7 @@ from sg.engine.executors.cpu_graphs.script import names_in, scripted
 from sg.engine.job import Messages, Metrics
 from sg.stages.part import seeded_call
 from sg.stages.schedule import BATCH, Op, Task
-from sg.trees import TensorSlots, tensors_in
+from sg.trees import tensors_in, with_tensors
 
 Values = dict[Name, Tensor]
 Piece = Callable[[Values, int], None]
@@ -27,7 +27,7 @@ class Program:
     """Each with the tensors that are done with after it."""
     sends: dict[tuple[str, int], list[Name]]
     late: dict[tuple[str, int], list[Name]]
-    shells: dict[tuple[str, int], TensorSlots]
+    shells: dict[tuple[str, int], Any]
     metrics: dict[str, Name]
 
     def __call__(self, task: Task, inputs: Sequence[Any]) -> tuple[Messages, Metrics]:
@@ -42,7 +42,9 @@ class Program:
         for (kind, stage), names in self.sends.items():
             messages[kind, stage, task.batch] = {name: values[name] for name in names}
         for (kind, stage), names in self.late.items():
-            messages[kind, stage, task.batch] = self.shells[kind, stage].fill(map(values.__getitem__, names))
+            messages[kind, stage, task.batch] = with_tensors(
+                self.shells[kind, stage], map(values.__getitem__, names)
+            )
         return messages, {metric: values[name] for metric, name in self.metrics.items()}
 
 

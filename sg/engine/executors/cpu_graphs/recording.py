@@ -20,7 +20,7 @@ from sg.stages.part import Part
 from sg.stages.recorder import RECORDER, Gradients, LearnersCall
 from sg.stages.schedule import BATCH, Op, Plan, Task
 from sg.torch_internals import TorchDispatchMode
-from sg.trees import TensorSlots, map_tensors, tensors_in
+from sg.trees import map_tensors, tensors_in
 
 aten = torch.ops.aten
 _INDEXING = (aten.index.Tensor, aten.index_put.default, aten.index_put_.default)
@@ -31,6 +31,7 @@ _AS_VIEWS = {
     aten.unsqueeze_.default: aten.unsqueeze.default,
     aten.detach_.default: aten.detach.default,
 }
+_EMPTY = torch.empty(0)
 _MAX_CALLS = 50_000
 
 
@@ -77,7 +78,7 @@ class OpRecord:
     batch: list[Name] = field(default_factory=list)
     late: dict[tuple[str, int], list[Name]] = field(default_factory=dict)
     """The tensors of each message for an operation with a lag, which always runs eagerly."""
-    shells: dict[tuple[str, int], TensorSlots] = field(default_factory=dict, compare=False)
+    shells: dict[tuple[str, int], Any] = field(default_factory=dict, compare=False)
     """Those messages, with empty tensors."""
     forms: list[Hashable] = field(default_factory=list)
     metrics: dict[str, Name] = field(default_factory=dict)
@@ -122,9 +123,8 @@ class Recording:
                 elif any(each.requires_grad for each in tensors_in(message)):
                     raise Unrecordable("a message for a later step holds a part of autograd's graph")
                 else:
-                    names = watch.record.late[channel] = watch.named(tensors_in(message))
-                    shell = map_tensors(lambda _: torch.empty(0), message)
-                    watch.record.shells[channel] = TensorSlots(shell, range(len(names)))
+                    watch.record.late[channel] = watch.named(tensors_in(message))
+                    watch.record.shells[channel] = map_tensors(lambda _: _EMPTY, message)
                     watch.record.forms.append(form(message))
             watch.record.metrics = watch.named(metrics)
             if watch.number.used:
