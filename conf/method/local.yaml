@@ -1,7 +1,10 @@
 _target_: sg.methods.Local
 hidden: 128
 grid: 4
-share_readout: false
+share_readout: null
 refresh: 50
 head_lr_factor: 1.0
 buffer: 8
+blocks: 0
+causal: null
+side_inputs: []

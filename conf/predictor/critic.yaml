@@ -3,3 +3,7 @@ _partial_: true
 hidden: 128
 label_weight: 1.0
 grid: 4
+blocks: 0
+causal: null
+side_inputs: []
+share_readout: null

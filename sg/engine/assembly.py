@@ -1,30 +1,44 @@
 """Makes stages from a model, its cuts and an example."""
 
+import logging
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from sg import torch_internals
 from sg.injection.loss_scale import LossScale
-from sg.losses import Loss, default_loss, labelled_share, main_output
+from sg.losses import Loss, default_loss, is_regression, labelled_share, main_output, task_loss
 from sg.operations import OperationCounter
 from sg.partition.probe import Trial, fresh_copy, trainable, untouched, whole_graph
 from sg.partition.sites import describe_sites
 from sg.partition.splitting import Split, split
+from sg.predictors import Site
+from sg.predictors.objective import Objective
+from sg.predictors.side_inputs import SideInputs, argument_names, named_inputs, passed_along
 from sg.stages.part import Part, Settings
-from sg.stages.stage import Stage, task_loss
-from sg.stages.summed_loss import SummedLoss, find_sum
+from sg.stages.stage import Stage
+from sg.stages.stand_in_loss import StandInLoss
 from sg.trees import call_with, detached, tensors_in
+
+log = logging.getLogger(__name__)
 
 
 def split_for(
     model: nn.Module, cuts: Sequence[str], example: tuple[Any, Any], loss: Loss, end_to_end: bool
 ) -> Split:
     return split(model, cuts, example[0], partial(task_loss, loss, labels=example[1]), end_to_end)
+
+
+class Heads(NamedTuple):
+    """What one stage's predictors are told."""
+
+    sites: Sequence[Site]
+    stand_in: StandInLoss | None
 
 
 def assemble(
@@ -35,25 +49,46 @@ def assemble(
     num_classes: int | None,
     settings: Settings,
     device: torch.device,
-) -> list[Stage]:
+    has_heads: bool,
+) -> tuple[list[Stage], list[Heads]]:
+    """The stages, and what their predictors were told in release 0.1.0: the labels, and nothing else."""
     model, result, labels = parts.model, main_output(parts.output), example[1]
-    floating = isinstance(labels, Tensor) and labels.is_floating_point()
-    if num_classes is None and isinstance(labels, Tensor) and not floating:
+    if num_classes is None and isinstance(labels, Tensor) and not labels.is_floating_point():
         is_column = labels.shape == (*result.shape[:-1], 1) != result.shape
         num_classes = result.shape[-1] if is_column or labels.shape == result.shape[:-1] else None
-    regression = num_classes is None and floating and labels.numel() == result.numel()
+    regression = num_classes is None and is_regression(labels, result)
+    names = argument_names(model)
+    arguments = named_inputs(names, example[0])
+    scale, objective = _study_loss(model, loss, example, arguments)
+    stand_ins: list[StandInLoss | None] = []
+    former = []
     for boundary, crossing in zip(parts.boundaries, parts.crossing, strict=True):
         # The trial's graph is in one piece and reaches frozen weights too, which tell the axes apart.
         whole = dict[Any, Tensor](enumerate(tensors_in(trial.values[boundary.cut])))
         activations = [_if_alike(whole.get(label), tensor) for label, tensor in crossing.items()]
-        sites = describe_sites(
-            boundary.cut, activations, _if_alike(trial.output, result), num_classes, regression
+        inputs = arguments if parts.paused else passed_along(trial.values[boundary.cut], crossing)
+        output = _if_alike(trial.output, result)
+        describe = partial(
+            describe_sites, boundary.cut, activations, output, num_classes, regression, model, inputs
         )
+        sites, stand_in = describe(), None
+        former.append(Heads([replace(each, shares_readout=False, padding=None) for each in sites], None))
+        if has_heads:
+            headed = describe(trial.returned)
+            if loss is not default_loss or not all(map(_labels_suffice, headed)):
+                stand_in = StandInLoss(objective, parts.output, headed, labels, inputs)
+                stand_in = stand_in if any(site.outputs for site in stand_in.sites) else None
+                sites = sites if stand_in is None else stand_in.sites
+                if stand_in is None and loss is not default_loss:
+                    log.warning(
+                        f"At cut '{boundary.cut}' no head can make all that the loss reads, so predictors "
+                        "there cannot run it. Compute it outside the model, from the output and the labels."
+                    )
         boundary.sites = dict(zip(crossing, sites, strict=True))
-    scale, summed = _read_scale(model, loss, example)
+        stand_ins.append(stand_in)
     parts.crossing, parts.output = [], None
     stages = []
-    for submodel, effects in zip(parts.submodels, parts.effects, strict=True):
+    for submodel, effects, stand_in in zip(parts.submodels, parts.effects, [*stand_ins, None], strict=True):
         module = submodel.module
         if submodel.after is None and (own := _own_parameters(loss, model)):
             module = nn.ModuleList([module, own])
@@ -62,8 +97,13 @@ def assemble(
             part.uses_rng["forward"] = True
         weights = list(submodel.module.parameters()) or model.parameters()
         is_double = any(each.dtype == torch.float64 for each in weights)
-        stages.append(Stage(submodel, part, loss, scale, summed, is_double))
-    return stages
+        stages.append(Stage(submodel, part, loss, scale, stand_in, names, is_double))
+    return stages, [*former, Heads([], None)]
+
+
+def _labels_suffice(site: Site) -> bool:
+    """Whether a head can give each sample's or token's default loss with no call of the loss itself."""
+    return not site.outputs or (site.labelled and (site.per_token or site.outputs[0].layout == "pooled"))
 
 
 def _if_alike(preferred: Tensor | None, tensor: Tensor) -> Tensor:
@@ -77,21 +117,20 @@ def _own_parameters(loss: Loss, model: nn.Module) -> nn.ParameterList:
     return nn.ParameterList(each for each in held if each.requires_grad and each not in in_model)
 
 
-def _read_scale(model: nn.Module, loss: Loss, example: tuple[Any, Any]) -> tuple[float, SummedLoss | None]:
-    """The loss over its batch mean for the example, and how that grows with the batch."""
-    if loss is default_loss:
-        return 1.0, None
-    torch_internals.RUNNING_PASS.require()
+def _study_loss(
+    model: nn.Module, loss: Loss, example: tuple[Any, Any], arguments: SideInputs
+) -> tuple[float, Objective]:
+    """The loss over its batch mean for the example, and how heads can run it."""
     inputs, labels = fresh_copy(example)
     with untouched(model, loss, training=True), trainable(model.parameters()), whole_graph():
         output = call_with(model, inputs)
-        result = main_output(output)
-        if not result.requires_grad:
-            return 1.0, None
+        objective, result = Objective(loss, output, labels, arguments), main_output(output)
+        if loss is default_loss or not result.requires_grad:
+            return 1.0, objective
+        torch_internals.RUNNING_PASS.require()
         reading = LossScale().watch(result, labels)
-        torch.autograd.grad(task_loss(loss, output, labels), result, allow_unused=True, retain_graph=True)
-        scale = reading.value * float(labelled_share(labels))
-        return scale, find_sum(loss, output, labels, scale)
+        torch.autograd.grad(task_loss(loss, output, labels), result, allow_unused=True)
+    return reading.value * float(labelled_share(labels)), objective
 
 
 def stage_costs(parts: Split, stages: Sequence[Stage], example: tuple[Any, Any]) -> list[float]:

@@ -37,7 +37,8 @@ def diagnose(parts: Split, workers: Sequence[Worker], value: Any, labels: Any) -
             true = worker.stage.moved(_input_gradients(after, true))
             if worker.estimate is not None:
                 activations = detached(outcome.roots)
-                synthetic = worker.estimate(activations, worker.stage.moved(labels))
+                inputs = worker.stage.side_inputs(outcome.value)
+                synthetic = worker.estimate(activations, worker.stage.moved(labels), inputs)
                 measures = agreement(str(worker.stage.cut), synthetic, true) | measures
     return measures
 

@@ -11,7 +11,7 @@ from torch import nn
 
 from sg import torch_internals
 from sg.cuda_numerics import repeatable_cudnn
-from sg.engine.assembly import assemble, split_for, stage_costs
+from sg.engine.assembly import Heads, assemble, split_for, stage_costs
 from sg.engine.diagnostics import diagnose
 from sg.engine.executors import Executor
 from sg.engine.executors.choice import choose_executor
@@ -29,14 +29,16 @@ from sg.errors import StageError, UsageError, unknown
 from sg.injection import GradientInjector
 from sg.kernels import keep_freed_memory, resolve_kernels
 from sg.limits import MAX_DELAY
-from sg.losses import Loss, default_loss
+from sg.losses import Loss, default_loss, soft_label_loss
 from sg.methods import DNI, Method
+from sg.methods.heads import connect_heads, copy_plan
 from sg.optim.groups import Group, patterns, require_known_settings, settings_by_parameter
 from sg.optim.roles import hidden_matrices
 from sg.partition.chain import Chain
 from sg.partition.cutting import find_cuts, restored_on_failure
 from sg.partition.placement import After, Every
 from sg.partition.probe import device_of, fresh_copy, in_mode
+from sg.predictors.monitor import Monitor
 from sg.python_state.reach import Unwatchable
 from sg.stages.learner import OptimizerFactory
 from sg.stages.part import Settings, gathered
@@ -105,7 +107,9 @@ class Engine(Unwatchable):
             recipe,
         )
         self._example = fresh_copy(map_tensors(lambda tensor: tensor.to(self.device), tuple(example)))
-        loss = default_loss if loss is None else loss
+        if loss is None:
+            is_soft = num_classes and isinstance(example[1], torch.Tensor) and example[1].is_floating_point()
+            loss = soft_label_loss if is_soft else default_loss
         if isinstance(loss, nn.Module):
             loss.to(self.device)
         with restored_on_failure(model):
@@ -118,8 +122,15 @@ class Engine(Unwatchable):
             recipe.groups = settings_by_parameter(model, groups)
             recipe.hidden = hidden_matrices(model, trial.output)
             self._split = split_for(model, self.cuts, self._example, loss, self.method.end_to_end)
-            self.stages = assemble(
-                self._split, trial, self._example, loss, num_classes, self._settings, self.device
+            self.stages, self._other_heads = assemble(
+                self._split,
+                trial,
+                self._example,
+                loss,
+                num_classes,
+                self._settings,
+                self.device,
+                self.method.has_heads,
             )
         del trial
         require_known_settings(groups, (stage.part.learner.optimizer for stage in self.stages))
@@ -129,7 +140,8 @@ class Engine(Unwatchable):
             raise UsageError(
                 f"{type(self.method).__name__} with these settings needs every stage on every batch."
             )
-        self.workers = self.method.workers(self.stages, fresh_copy(self._example))
+        self._heads_use_loss, self._monitor = True, Monitor()
+        self._make_workers()
         if lr_schedule and not all(part.learner.has_rate for stage in self.stages for part in stage.parts):
             raise UsageError(NO_RATE)
         self.timeline = Timeline([stage.name for stage in self.stages]) if trace else None
@@ -137,7 +149,7 @@ class Engine(Unwatchable):
         self._failed = False
         self._watch = ModelWatch(model)
         self._rates: dict[int, float] = {}
-        steady = self.method.plan(PlanContext(len(self.stages), delay, 2**40, seed, clips=clip is not None))
+        steady = self._plan_for(PlanContext(len(self.stages), delay, 2**40, seed, clips=clip is not None))
         costs = stage_costs(self._split, self.stages, self._example)
         self.executor = choose_executor(
             executor, self.device, steady, costs, self.order.free, self._needs_lock_step
@@ -199,6 +211,7 @@ class Engine(Unwatchable):
             self.executor.run(job)
         self.step = schedule.step
         results = job.results()
+        self._monitor.observe_metrics(self.cuts, results)
         job.require_finite_weights(range(len(self.stages)), self.step)
         self._failed = False
         if feed.error is not None:
@@ -262,6 +275,7 @@ class Engine(Unwatchable):
             "model": self.model.state_dict(),
             "stages": [stage_state(worker, self._mailbox) for worker in self.workers],
             "order": self.order.taken,
+            "heads_use_loss": self._heads_use_loss,
             "settings": self._identity(),
         }
 
@@ -274,6 +288,8 @@ class Engine(Unwatchable):
                 f"The state was saved with cuts {state['cuts']} and {state['settings']}, "
                 f"but this engine has {self.cuts} and {self._identity()}."
             )
+        if state["heads_use_loss"] != self._heads_use_loss:
+            self._swap_heads()
         if stored["format_version"] == 1 and self._split.paused is not None:
             state = untraced(state, self._split, self.stages, self._example)
         self._failed = True
@@ -297,6 +313,20 @@ class Engine(Unwatchable):
         guard = Guard(self._split, self.workers, self._watch)
         with self._split.installed():
             return Overlap(guard, [0] * len(self.stages), rank=0).reason is not None
+
+    def _make_workers(self) -> None:
+        self.workers = self.method.workers(self.stages, fresh_copy(self._example))
+        self._copy_readers = connect_heads(self.workers)
+
+    def _swap_heads(self) -> None:
+        """A state of release 0.1.0 goes on with the predictors that it had."""
+        current = [Heads(stage.sites, stage.stand_in) for stage in self.stages]
+        if current != self._other_heads:
+            for stage, heads in zip(self.stages, self._other_heads, strict=True):
+                stage.sites, stage.stand_in = heads
+            self._other_heads = current
+            self._make_workers()
+        self._heads_use_loss = not self._heads_use_loss
 
     def _attach(self) -> None:
         self.executor.attach(self.workers)
@@ -349,9 +379,12 @@ class Engine(Unwatchable):
 
     def _plan(self, batch: int) -> Plan:
         clips = self._settings.recipe.clip is not None
-        return self.method.plan(
+        return self._plan_for(
             PlanContext(len(self.stages), self.delay, batch, self.seed, self.order.active(batch), clips)
         )
+
+    def _plan_for(self, context: PlanContext) -> Plan:
+        return (*self.method.plan(context), *copy_plan(context, self._copy_readers, self.method.refresh))
 
     def _require_whole(self) -> None:
         if self._failed:

@@ -98,9 +98,11 @@ class Job:
     def prepare(self, task: Task) -> None:
         """The host's share of a task: all that depends on the batch's number, apart from random seeds."""
         if task.op.slack is None:
-            factor = self.feed.rates[task.batch + task.op.lag * task.op.current_rate]
+            step = task.batch + task.op.lag * task.op.current_rate
             for part in self.workers[task.op.stage].stage.parts:
-                part.learner.set_rate(factor)
+                part.learner.set_rate(
+                    self.feed.rates[step] if part.lr_schedule is None else part.lr_schedule(step)
+                )
 
     def conclude(self, task: Task) -> None:
         """The updates that fall due with a task. No graph holds them, since only some batches have them."""

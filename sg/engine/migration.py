@@ -29,7 +29,21 @@ def _rename_messages(state: State) -> State:
     return {**state, "stages": [renamed(stage) for stage in state["stages"]]}
 
 
-_STEPS: dict[int, Callable[[State], State]] = {1: _rename_messages}
+def _keep_label_heads(state: State) -> State:
+    """In format 1, heads knew only the labels, and were sent nothing but the readout."""
+
+    def listed(stage: State) -> State:
+        is_local = "heads" in stage["helpers"]
+        mailbox = {
+            key: [each] if is_local and key[0] == "readout" else each
+            for key, each in stage["mailbox"].items()
+        }
+        return {**stage, "mailbox": mailbox}
+
+    return {**state, "heads_use_loss": False, "stages": list(map(listed, state["stages"]))}
+
+
+_STEPS: dict[int, Callable[[State], State]] = {1: lambda state: _keep_label_heads(_rename_messages(state))}
 """Each takes a state of that format to the next, and leaves the given one as it is."""
 
 FORMAT_VERSION = max(_STEPS) + 1

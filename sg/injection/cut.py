@@ -1,5 +1,6 @@
 """One cut in the user's own loop: an injector whose gradients come from a predictor."""
 
+import math
 from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field
@@ -12,13 +13,21 @@ from torch.func import functional_call
 
 from sg import torch_internals
 from sg.errors import UsageError
+from sg.injection.declared_loss import LossFor
 from sg.injection.injector import GradientInjector, Gradients, Source
 from sg.injection.loss_scale import Reading
+from sg.injection.predictor_updates import OwnOptimizer, keep_out_of_clipping
 from sg.injection.skipped import Place
 from sg.injection.transforms import depth, unwrapped
 from sg.kernels import OneDNNProducts, has_large_products
-from sg.predictors.cut_predictor import CutPredictor
+from sg.predictors import Critic
+from sg.predictors.cut_predictor import CutPredictor, Prediction
+from sg.predictors.head import Head
+from sg.predictors.monitor import WINDOW, Monitor
+from sg.predictors.objective import BatchLoss
+from sg.predictors.regressor import Regressor
 from sg.predictors.rule import SyntheticGradient
+from sg.predictors.side_inputs import SideInputs, passed_along
 from sg.trees import tensors_in
 
 
@@ -28,7 +37,10 @@ class PassSettings:
 
     labels: Any
     backprop_mix: float
+    inputs: SideInputs
     scale: Reading = field(default_factory=Reading)
+    loss_for: LossFor | None = None
+    """Set at the end of the forward pass, if `decouple` was given the loss."""
 
 
 @dataclass
@@ -41,9 +53,17 @@ class Pass:
     activations: dict[str, list[Tensor]] = field(default_factory=dict)
     stand_ins: dict[Place, tuple[Tensor, int]] = field(default_factory=dict)
     """The tensors that a skipped cut may need, each with its version."""
+    hooks: list["_PredictorHook"] = field(default_factory=list)
+    inputs_at: dict[str, SideInputs] = field(default_factory=dict)
 
 
 class Cut(nn.Module):
+    # These defaults also serve a cut that 0.1.0 pickled.
+    unused: tuple[int, ...] = ()
+    """The positions of tensors that require a gradient but that no output depends on."""
+    readout: tuple[Tensor, ...] = ()
+    """The model's own, if a head shares it. In a tuple, so that it is no parameter of the cut."""
+
     def __init__(self, name: str, positions: Sequence[int], predictor: CutPredictor, onednn: bool) -> None:
         super().__init__()
         self.name = name
@@ -52,13 +72,53 @@ class Cut(nn.Module):
         self.predictor = predictor
         self.onednn = onednn
         self.last_error: Tensor | None = None
+        self.agreements: list[Tensor] = []
+        """The cosine and the norm ratio for each of the latest targets."""
+        self.monitor = Monitor()
+        make, schedule = predictor.own("optimizer")[0], predictor.own("lr_schedule")[0]
+        if schedule and not make:
+            raise UsageError("In your own loop, a predictor's lr_schedule needs its own optimizer too.")
+        self.own_optimizer = make and OwnOptimizer(make(list(predictor.parameters())), schedule)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        added = {} if "monitor" in state else {"agreements": [], "monitor": Monitor(), "own_optimizer": None}
+        super().__setstate__(added | state)
+
+    def side_inputs(self, value: Any, settings: PassSettings) -> SideInputs:
+        return {**settings.inputs, **passed_along(value, (*self.positions, *self.unused))}
+
+    def arguments(
+        self, settings: PassSettings, inputs: SideInputs
+    ) -> tuple[Any, SideInputs, BatchLoss | None]:
+        """What the predictors take after the activations."""
+        for head in self.predictor.modules() if self.readout else ():
+            if isinstance(head, Head) and head.shares_readout:
+                head.register_buffer("readout", self.readout[0].detach(), persistent=False)
+        outputs = [each for site in self.predictor.sites for each in site.outputs]
+        labels, counted = settings.labels, settings.scale.counted_labels
+        if counted is not None and all(
+            isinstance(each, Critic | Regressor) for each in self.predictor.members
+        ):
+            labels = counted
+        return labels, inputs, settings.loss_for and settings.loss_for(outputs)
+
+    def note(self, cosine: Tensor, ratio: Tensor) -> None:
+        """They are read a window at a time, since reading makes a GPU's host wait."""
+        if len(self.agreements) == WINDOW:
+            self.monitor.observe(self.name, *self.recent_agreement())
+            self.agreements = []
+        self.agreements.append(torch.stack([cosine, ratio]))
+
+    def recent_agreement(self) -> tuple[list[float], list[float]]:
+        cosines, ratios = torch.stack(self.agreements).T
+        return (cosines * ratios.sign()).tolist(), ratios.abs().tolist()
 
     def forward(self, value: Any, current: Pass) -> Any:
         if self.name in current.activations:
             raise UsageError(f"The module before cut '{self.name}' ran twice in one forward pass.")
         tensors = tensors_in(value)
         differentiable = {position for position, tensor in enumerate(tensors) if tensor.requires_grad}
-        if not differentiable <= set(self.positions) or len(tensors) <= self.positions[-1]:
+        if not differentiable <= {*self.positions, *self.unused} or len(tensors) <= self.positions[-1]:
             raise UsageError(
                 f"Other tensors cross cut '{self.name}' than did for the example. Give decouple() an example "
                 "with the arguments that training uses."
@@ -71,14 +131,22 @@ class Cut(nn.Module):
         if torch_internals.running_node() is None:
             self.predictor.aligned(activations, current.settings.labels)
         self.injector.training = True
-        injected = self.injector(value, _PredictorHook(self, activations, current.settings))
+        unused = [position for position in self.unused if position in differentiable]
+        current.hooks.append(
+            _PredictorHook(self, activations, current.settings, self.side_inputs(value, current.settings))
+        )
+        current.hooks[-1].positions = sorted((*self.positions, *unused))
+        injected = self.injector(value, current.hooks[-1])
         current.nodes[tensors_in(injected)[self.positions[0]].grad_fn] = self.name
         return injected
 
     def attach_to(self, activation: Tensor, settings: PassSettings) -> None:
         """Inject at a tensor whose graph is already built. The predictor gets no gradient from it."""
         self.predictor.aligned([activation], settings.labels)
-        source, index = _PredictorHook(self, [activation], settings, learns=False), activation.output_nr
+        source, index = (
+            _PredictorHook(self, [activation], settings, settings.inputs, learns=False),
+            activation.output_nr,
+        )
         like = [activation.detach()]
 
         def inject(grad_outputs: Gradients) -> Gradients:
@@ -98,14 +166,22 @@ class _PredictorHook(Source):
     """
 
     def __init__(
-        self, cut: Cut, activations: Sequence[Tensor], settings: PassSettings, learns: bool = True
+        self,
+        cut: Cut,
+        activations: Sequence[Tensor],
+        settings: PassSettings,
+        inputs: SideInputs,
+        learns: bool = True,
     ) -> None:
         self.cut = cut
-        self.settings = settings
+        self.settings, self.inputs, self.learns = settings, inputs, learns
+        self.early: tuple[Prediction, Sequence[Tensor]] | None = None
         self.positions = cut.positions
         # Kept, since `functional_call` puts the module's own back before the backward pass.
         self.weights: dict[str, Tensor] = dict(cut.predictor.named_parameters())
-        self.parameters = [each for each in self.weights.values() if learns and each.requires_grad]
+        self.trained = [each for each in self.weights.values() if learns and each.requires_grad]
+        self.parameters = [] if cut.own_optimizer else self.trained
+        keep_out_of_clipping(self.parameters)
         self.transformed = any(map(depth, activations))
         self.activations = [activation.detach() for activation in activations]
         self.versions = [activation._version for activation in self.activations]
@@ -114,32 +190,49 @@ class _PredictorHook(Source):
         self.bf16 = self.bf16 and torch.get_autocast_dtype(self.device) == torch.bfloat16
 
     def __call__(self, injector: nn.Module, grad_output: Gradients) -> Gradients | None:
+        """The user's hooks see a tensor that has no predictor too."""
+        given = dict(zip(self.positions, grad_output, strict=True))
+        mixed = self._inject(injector, tuple(given[position] for position in self.cut.positions))
+        return mixed and tuple((given | dict(zip(self.cut.positions, mixed, strict=True))).values())
+
+    def _inject(self, injector: nn.Module, grad_output: Gradients) -> Gradients | None:
         if all(gradient is None for gradient in grad_output):
             return None
         activations, scale = self._take_activations(), self._take_scale()
-        predictor, inputs, parameters = (
-            self.cut.predictor,
-            (activations, self.settings.labels),
-            self.parameters,
+        (prediction, parameters), self.early = self.early or self.predict(activations), None
+        cut, synthetic = self.cut, SyntheticGradient.for_loss(prediction, scale)
+        factor = (
+            abs(scale) if prediction.weight is None else abs(scale) * prediction.weight * prediction.terms
         )
-        weights = self.weights
+        cut.last_error, gradients = synthetic.predictor_backward(grad_output, factor, parameters)
+        if not cut.own_optimizer:
+            self.parameter_gradients = gradients
+        if scale and math.isfinite(scale):
+            cut.note(*synthetic.agreement(grad_output))
+            if self.learns and (observations := synthetic.observations(grad_output)):
+                cut.predictor.update(observations)
+            if cut.own_optimizer and parameters:
+                cut.own_optimizer.step(
+                    parameters, [None if each is None else each / abs(scale) for each in gradients]
+                )
+        return synthetic.mix(injector, grad_output, self.settings.backprop_mix)
+
+    def predict(self, activations: Sequence[Tensor]) -> tuple[Prediction, Sequence[Tensor]]:
+        """The prediction, and the tensors that stand for the predictor's parameters in it."""
+        predictor, parameters, weights = self.cut.predictor, self.trained, self.weights
+        inputs = (activations, *self.cut.arguments(self.settings, self.inputs))
         if self.transformed:
             inputs, weights = unwrapped((inputs, weights))
             copies = dict(zip(self.weights.values(), weights.values(), strict=True))
             parameters = [copies[each].requires_grad_() for each in parameters]
         onednn = self.cut.onednn and not self.bf16 and has_large_products(predictor, activations)
         with (
-            torch.set_grad_enabled(bool(self.parameters)),
+            torch.set_grad_enabled(bool(self.trained)),
             torch.autocast(self.device, torch.bfloat16, enabled=self.bf16, cache_enabled=False),
             OneDNNProducts() if onednn else nullcontext(),
         ):
             swapped = not all(map(is_, weights.values(), predictor.parameters()))
-            prediction = functional_call(predictor, weights, inputs) if swapped else predictor(*inputs)
-        synthetic = SyntheticGradient.for_loss(prediction, scale)
-        self.cut.last_error, self.parameter_gradients = synthetic.predictor_backward(
-            grad_output, abs(scale), parameters
-        )
-        return synthetic.mix(injector, grad_output, self.settings.backprop_mix)
+            return functional_call(predictor, weights, inputs) if swapped else predictor(*inputs), parameters
 
     def _take_activations(self) -> list[Tensor]:
         """Lets go of them like autograd's own saved tensors, so that a loss kept for logging holds none."""
@@ -160,9 +253,12 @@ class _PredictorHook(Source):
                 f"A gradient reached cut '{self.cut.name}' but not the model's output as it was returned, "
                 "so the loss's scale is unknown. Pass conditioned_on(y, loss_scale=...): 1 for a mean."
             )
-        if self.settings.scale.labels_are_early and any(site.labelled for site in self.cut.predictor.sites):
+        reading, predictor = self.settings.scale, self.cut.predictor
+        if reading.wrong_labels and any(site.labelled for site in predictor.sites):
+            raise UsageError(reading.wrong_labels)
+        if reading.is_unknown and any(isinstance(each, Critic) for each in predictor.members):
             raise UsageError(
-                "The loss predicts each next token, but conditioned_on was given the current ones. "
-                "Use conditioned_on(labels[:, 1:])."
+                f"The critic at cut '{self.cut.name}' would learn another loss than the loop's, which is "
+                "none of the usual ones for the labels of conditioned_on. Pass it: decouple(..., loss=)."
             )
         return scale

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import partial
+from statistics import fmean
 from typing import Any, NamedTuple, Self
 
 import torch
@@ -15,16 +16,21 @@ from torch import Tensor, nn
 from sg import torch_internals
 from sg.errors import LeakError, UsageError
 from sg.injection.cut import Cut, Pass, PassSettings
+from sg.injection.declared_loss import DeclaredLoss, same_draws
 from sg.injection.guard import guarded
 from sg.injection.injector import GradientInjector
-from sg.injection.loss_scale import LossScale
+from sg.injection.loss_scale import LossScale, Reading
+from sg.injection.predictor_updates import UpdateCheck
 from sg.injection.skipped import Place, floating, watch
-from sg.losses import Loss, default_loss
+from sg.losses import Loss, default_loss, is_regression, main_output
 from sg.partition.crossings import ancestors, crossings
 from sg.partition.cutting import DECOUPLED_MARK, describe
 from sg.partition.probe import fresh_copy, tapped, untouched, whole_graph
 from sg.predictors.cut_predictor import agreement
+from sg.predictors.head import Head
+from sg.predictors.monitor import metric_names
 from sg.predictors.rule import SyntheticGradient, checked_mix
+from sg.predictors.side_inputs import argument_names, named_inputs
 from sg.trees import call_with, detached, map_tensors, tensors_in
 
 
@@ -49,6 +55,7 @@ class Decoupled(nn.Module):
         backprop_mix: float,
         frozen: Sequence[nn.Parameter],
         stand_ins: Mapping[str, Sequence[Place]],
+        loss: Loss | None = None,
     ) -> None:
         super().__init__()
         self.model = model
@@ -57,6 +64,8 @@ class Decoupled(nn.Module):
         self._frozen = list(frozen)
         self._stand_ins = stand_ins
         self._loss_scale = LossScale()
+        self._loss = None if loss is None else DeclaredLoss(loss)
+        self._argument_names, self._updates = argument_names(model), UpdateCheck()
         self._model_mode = model.training
         setattr(model, DECOUPLED_MARK, True)
         self._handles = [
@@ -69,8 +78,14 @@ class Decoupled(nn.Module):
         torch_internals.recompile_for_new_hooks()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        # A network that 0.1.0 pickled has no stand-ins.
-        super().__setstate__({"_stand_ins": {}, **state})
+        # A network that 0.1.0 pickled has none of these.
+        added: dict[str, Any] = {
+            "_stand_ins": {},
+            "_loss": None,
+            "_argument_names": (),
+            "_updates": UpdateCheck(),
+        }
+        super().__setstate__(added | state)
         torch_internals.recompile_for_new_hooks()
 
     @property
@@ -103,7 +118,8 @@ class Decoupled(nn.Module):
     def conditioned_on(self, labels: Any, loss_scale: float | None = None) -> Iterator[None]:
         """Give the predictors the labels of the forward passes inside.
 
-        `loss_scale` is the loss over its batch mean. It is read from the gradient for the usual losses.
+        `loss_scale` states what is otherwise read from the gradient, and checked: the differentiated loss
+        over the `loss` given to `decouple` or, without one, over its batch mean.
         """
         if loss_scale is not None and not 0 < loss_scale < math.inf:
             raise UsageError(f"loss_scale must be positive and finite, not {loss_scale}.")
@@ -115,12 +131,17 @@ class Decoupled(nn.Module):
             self._set(before)
 
     def diagnose(
-        self, inputs: Any, labels: Any, loss: Loss = default_loss, loss_scale: float | None = None
+        self, inputs: Any, labels: Any, loss: Loss | None = None, loss_scale: float | None = None
     ) -> dict[str, float]:
         """Each cut's synthetic gradient against full backprop's on one batch. Training is not affected."""
         passes: list[Pass] = []
         modes = self._injecting(), self._model_mode
-        with self.conditioned_on(labels), untouched(self, training=True), whole_graph(), torch.enable_grad():
+        with (
+            self.conditioned_on(labels),
+            untouched(self, loss, training=True),
+            whole_graph(),
+            torch.enable_grad(),
+        ):
             try:
                 self._set(self._context()._replace(recorded=passes))
                 output = call_with(self.model, fresh_copy(inputs))
@@ -129,17 +150,28 @@ class Decoupled(nn.Module):
             activations = passes[0].activations
             if not activations:
                 return {}
-            scale = copy.copy(self._loss_scale).watch(_computed(output), labels, loss_scale)
+            settings, loss = passes[0].settings, loss or (self._loss.loss if self._loss else default_loss)
+            self._read_loss(output, settings, loss_scale, copy.copy(self._loss_scale))
             every = [tensor for tensors in activations.values() for tensor in tensors]
             true = iter(torch.autograd.grad(loss(output, labels), every, allow_unused=True))
             measures: dict[str, float] = {}
             for cut in (cut for cut in self.predictors.cuts if cut.name in activations):
-                prediction = cut.predictor(detached(activations[cut.name]), labels)
-                synthetic = SyntheticGradient.for_loss(prediction, scale.take() or 0.0).gradients
+                arguments = cut.arguments(settings, passes[0].inputs_at[cut.name])
+                prediction = cut.predictor(detached(activations[cut.name]), *arguments)
+                synthetic = SyntheticGradient.for_loss(prediction, settings.scale.take() or 0.0).gradients
                 measures |= agreement(cut.name, synthetic, [next(true) for _ in synthetic])
                 if cut.last_error is not None:
                     measures[f"cut/{cut.name}/predictor_loss"] = cut.last_error.item()
         return measures
+
+    def agreement(self) -> dict[str, float]:
+        """Each SG's mean cosine with its target, and its norm over the target's, in recent steps."""
+        return {
+            name: fmean(values)
+            for cut in self.predictors.cuts
+            if cut.agreements
+            for name, values in zip(metric_names(cut.name), cut.recent_agreement(), strict=True)
+        }
 
     def remove(self) -> nn.Module:
         """Take the cuts out, thaw what `tied="freeze"` froze, and return the plain model."""
@@ -169,7 +201,12 @@ class Decoupled(nn.Module):
         context, current = self._context(), None
         if self._injecting() and torch.is_grad_enabled():
             # A copy, because the caller may refill its tensor of labels before the backward pass.
-            settings = PassSettings(fresh_copy(context.labels), checked_mix(self.backprop_mix))
+            inputs = named_inputs(self._argument_names, args) | named_inputs((), kwargs)
+            settings = PassSettings(
+                fresh_copy(context.labels), checked_mix(self.backprop_mix), fresh_copy(inputs)
+            )
+            trained = {cut.name: cut.predictor for cut in self.predictors.cuts if cut.last_error is not None}
+            self._updates.look(self.model, trained)
             current = Pass(settings, tensors_in((args, kwargs)))
         self._set(context._replace(current=current))
 
@@ -177,6 +214,7 @@ class Decoupled(nn.Module):
     def _at_cut(self, cut: Cut, module: nn.Module, args: Any, output: Any) -> Any:
         context = self._context()
         if context.current is not None and context.recorded is not None:
+            context.current.inputs_at[cut.name] = cut.side_inputs(output, context.current.settings)
             context.current.activations[cut.name], output = tapped(output, cut.positions)
             return output
         if context.current is not None:
@@ -213,9 +251,11 @@ class Decoupled(nn.Module):
             if cut.name not in current.activations:
                 self._inject_for_skipped(cut, current, injected)
         output = self._checked_for_leaks(output, current)
-        current.settings.scale = self._loss_scale.watch(
-            _computed(output), current.settings.labels, context.loss_scale
-        )
+        if self._read_loss(output, current.settings, context.loss_scale, self._loss_scale):
+            # The loop's own call is about to change the loss's state.
+            with same_draws(output):
+                for hook in current.hooks:
+                    hook.early = hook.predict(hook.activations)
         if len(current.nodes) < len(current.activations):
             # A cut ran without gradients. A reentrant checkpoint that reruns it finds its settings there.
             earlier = [tensor.grad_fn for tensor in current.inputs]
@@ -224,6 +264,24 @@ class Decoupled(nn.Module):
                     if node.name() == "CheckpointFunctionBackward":
                         node.metadata.setdefault(id(self), current.settings)
         return output
+
+    def _read_loss(
+        self, output: Any, settings: PassSettings, stated: float | None, reader: LossScale
+    ) -> bool:
+        """Get ready to read the loss's scale in the backward pass. Returns whether the loss has state."""
+        labels, inputs = settings.labels, settings.inputs
+        if self._loss is None:
+            settings.scale = reader.watch(_computed(output), labels, stated)
+            return False
+        settings.loss_for = self._loss.on(output, labels, inputs)
+        settings.scale = self._loss.watch(output, labels, inputs) if stated is None else Reading(stated)
+        # As in the engine, which has the labels from the start: a norm would hide a target's size.
+        if is_regression(labels, main_output(output)):
+            for cut in self.predictors.cuts:
+                for head in cut.predictor.modules() if not cut.predictor.sites[0].num_classes else ():
+                    if isinstance(head, Head):
+                        head.norm = None
+        return self._loss.objective(output, labels, inputs).has_state
 
     def _note(self, place: Place, value: Any) -> None:
         current = self._context().current

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from sg.losses import reported
 from sg.stages.injection import Gradients as Gradients
 from sg.stages.schedule import BATCH, Op, Plan, PlanContext
 from sg.stages.stage import Stage, Tape
@@ -22,6 +23,10 @@ class Method:
     """Whether its plan can leave out the stages that `PlanContext.active` marks as busy."""
     end_to_end = False
     """Whether every stage gets the true gradient before its next batch. Stages may then share weights."""
+    has_heads = False
+    """Whether its early stages may run the loss on an output of their own."""
+    refresh = 1
+    """Every so many steps, heads get a new copy of a shared readout and of the loss's parameters."""
 
     def workers(self, stages: Sequence[Stage], example: tuple[Any, Any]) -> list["Worker"]:
         return [Worker(stage) for stage in stages]
@@ -40,8 +45,8 @@ class Worker:
     """
 
     sends_gradient = True
-    estimate: Callable[[Sequence[Tensor], Any], Sequence[Tensor]] | None = None
-    """For diagnostics: the gradient that the worker would use for these activations and labels."""
+    estimate: Callable[[Sequence[Tensor], Any, Any], Sequence[Tensor]] | None = None
+    """For diagnostics: the gradient that the worker would use, from activations, labels and side inputs."""
 
     def __init__(self, stage: Stage) -> None:
         self.stage = stage
@@ -53,7 +58,7 @@ class Worker:
         tape = self.stage.forward(step, value, labels, input_gradient=self.sends_gradient, stash=stash)
         result: Result = {"tape": tape, "activation": (detached(tape.value), labels)}
         if self.stage.is_last:
-            result["metrics"] = {"loss": tape.outputs[0].detach()}
+            result["metrics"] = {"loss": reported(tape.outputs[0], labels)}
         return result
 
     def backward(self, step: int, tape: Tape, gradient: Gradients | None = None) -> Result:

@@ -15,7 +15,6 @@ from sg.predictors import Critic
 from sg.predictors.rule import SyntheticGradient
 from sg.stages.schedule import Op, Plan, PlanContext
 from sg.stages.stage import Stage, Tape
-from sg.trees import detached
 
 
 @dataclass
@@ -94,7 +93,7 @@ class CorrectedWorker(DNIWorker):
     def train_ahead(self, step: int, keep: bool, residual_is_due: bool, **message: Any) -> Result:
         result = self.forward(step, stash=keep, **message)
         tape, keep_prediction = result["tape"], keep and self.fits
-        prediction = self.predict(step, detached(tape.outputs), tape.labels, stash=keep_prediction)
+        prediction = self.predict_for(step, tape, stash=keep_prediction)
         # The stage before gets only the true gradient.
         found = self.stage.backward(
             step, tape._replace(inputs=[]), None, prediction.inject, retain_graph=keep
@@ -116,12 +115,18 @@ class CorrectedWorker(DNIWorker):
 
     def differentiate(self, step: int, estimate: Estimate, gradient: Gradients) -> Result:
         missed: Gradients = [None] * len(estimate.predictor_grads)
-        metrics = {}
+        observations: Sequence[Any] = []
         # First, since a user's hook may change the gradient in place.
         if self.fits:
             fitted = self.predictor_backward(step, estimate.prediction, gradient)
-            missed = residuals.added(fitted["predictor_grads"], estimate.predictor_grads, -1)
+            gradients, observations = (
+                fitted["predictor_grads"][: len(missed)],
+                fitted["predictor_grads"][len(missed) :],
+            )
+            missed = residuals.added(gradients, estimate.predictor_grads, -1)
             metrics = fitted.get("metrics", {})
+        else:
+            metrics = self.agreement(estimate.prediction, gradient)
         found = self.stage.backward(step, estimate.tape, gradient)
         synthetic, true = self._flattened(estimate.synthetic), self._flattened(found.parameters)
         residual = {
@@ -129,6 +134,7 @@ class CorrectedWorker(DNIWorker):
                 found.parameters, residuals.scaled(estimate.synthetic, estimate.scale), -1
             ),
             "predictor": missed,
+            "observations": observations,
             "products": torch.stack([synthetic @ true, synthetic @ synthetic]),
         }
         metrics[f"cut/{self.stage.cut}/sg_scale"] = estimate.scale
@@ -147,7 +153,9 @@ class CorrectedWorker(DNIWorker):
             residuals.fit_scale(self.memory["scale"], residual["products"])
         update, predictor_grads = self.held
         self.stage.part.learner.apply(residuals.added(update, residuals.scaled(residual["stage"], weight)))
-        self.predictor_step(step, residuals.added(predictor_grads, residual["predictor"]))
+        self.predictor_step(
+            step, [*residuals.added(predictor_grads, residual["predictor"]), *residual["observations"]]
+        )
         return {"metrics": metrics}
 
     def _flattened(self, gradients: Gradients) -> Tensor:

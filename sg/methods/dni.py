@@ -1,7 +1,7 @@
 """Decoupled neural interfaces (Jaderberg et al. 2017), with BP(λ) and a warm-up."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import lru_cache, partial, reduce
 from typing import Any
 
@@ -13,11 +13,14 @@ from sg.errors import UsageError
 from sg.injection.injector import Hook
 from sg.losses import labelled_share
 from sg.methods.base import Gradients, Method, Result, Worker, locked_plan, merged, to_previous
-from sg.methods.replay import ReplayingWorker, checked_buffer, is_active, training_ops
+from sg.methods.heads import HeadWorker
+from sg.methods.replay import checked_buffer, is_active, training_ops
 from sg.partition.crossings import ancestors
 from sg.predictors.choice import PredictorSpec, factory_for
 from sg.predictors.cut_predictor import CutPredictor, Prediction
+from sg.predictors.monitor import metric_names
 from sg.predictors.rule import SyntheticGradient, checked_mix
+from sg.predictors.side_inputs import SideInputs
 from sg.stages.schedule import Op, Plan, PlanContext
 from sg.stages.stage import Stage, Tape
 from sg.trees import detached, tensors_in
@@ -29,8 +32,13 @@ class Predicting(Method):
 
     predictor: PredictorSpec = "auto"
     predictor_lr_factor: float = 1.0
+    refresh: int = field(default=1, kw_only=True)
+
+    has_heads = True
 
     def __post_init__(self) -> None:
+        if self.refresh < 1:
+            raise UsageError(f"refresh must be at least 1, not {self.refresh}.")
         if not self.predictor_lr_factor >= 0:
             raise UsageError(f"predictor_lr_factor must be 0 or more, not {self.predictor_lr_factor}.")
 
@@ -104,7 +112,7 @@ def _ranked_after(loss: Tensor, prediction: Prediction) -> Tensor:
     return loss
 
 
-class DNIWorker(ReplayingWorker):
+class DNIWorker(HeadWorker):
     """A stage with a predictor, which feeds its injector."""
 
     def __init__(self, stage: Stage, method: Predicting, cuts: Sequence[str], buffer: int = 1) -> None:
@@ -113,16 +121,31 @@ class DNIWorker(ReplayingWorker):
             torch_internals.NODE_PRIORITY.require()
             factory = factory_for(method.predictor, stage.cut, cuts)
             self.predictor = CutPredictor(stage.sites, factory, stage.part.settings.seed)
-            self.part = stage.add("predictor", self.predictor, method.predictor_lr_factor)
+            own = {name: self.predictor.own(name)[0] for name in ("optimizer", "lr_schedule")}
+            self.part = stage.add("predictor", self.predictor, method.predictor_lr_factor, **own)
+            self.hold_copies(self.predictor)
             self.estimate = self.synthetic
 
+    def predict_for(self, step: int, tape: Tape, stash: bool = False) -> SyntheticGradient:
+        inputs = self.stage.side_inputs(tape.value)
+        return self.predict(step, detached(tape.outputs), tape.labels, stash, inputs=inputs)
+
     def predict(
-        self, step: int, activations: Sequence[Tensor], labels: Any, stash: bool = False
+        self,
+        step: int,
+        activations: Sequence[Tensor],
+        labels: Any,
+        stash: bool = False,
+        *,
+        inputs: SideInputs,
     ) -> SyntheticGradient:
-        prediction = self.part.call(step, self.predictor, activations, labels, stash=stash)
+        loss = self.loss_on(labels, inputs)
+        prediction = self.part.call(step, self.predictor, activations, labels, inputs, loss, stash=stash)
         synthetic = SyntheticGradient.for_loss(prediction, self.stage.scale(labels))
-        if self.stage.sites[0].per_token:
-            return synthetic._replace(weight=synthetic.weight / labelled_share(labels))
+        if loss is None and self.stage.sites[0].num_classes:
+            return synthetic._replace(
+                weight=synthetic.weight / labelled_share(labels, prediction.gradients[0].dtype)
+            )
         return synthetic
 
     def backward(self, step: int, tape: Tape, gradient: Gradients | None = None) -> Result:
@@ -131,7 +154,7 @@ class DNIWorker(ReplayingWorker):
             return super().backward(step, tape)
         if gradient is not None:
             return self.backward_from(step, tape, None, gradient)
-        prediction = self.predict(step, detached(tape.outputs), tape.labels, stash=True)
+        prediction = self.predict_for(step, tape, stash=True)
         return {**self.backward_from(step, tape, prediction.inject), "prediction": prediction}
 
     def backward_from(
@@ -147,7 +170,7 @@ class DNIWorker(ReplayingWorker):
 
     def mixed_backward(self, step: int, mix: float, tape: Tape, gradient: Gradients) -> Result:
         """BP(λ): update from the mixture, and pass it down."""
-        prediction = self.predict(step, detached(tape.outputs), tape.labels)
+        prediction = self.predict_for(step, tape)
         # First, since a user's hook may change the gradient in place.
         fitted = self.fit_predictor(step, prediction, gradient)
         source = partial(prediction.mix, backprop_mix=mix)
@@ -162,13 +185,24 @@ class DNIWorker(ReplayingWorker):
         error = self.error(prediction, gradient, **feedback)
         loss = prediction.predictor_loss(error, prediction.weight * prediction.prediction.terms)
         grads, _ = self.part.gradients(step, [_ranked_after(loss, prediction.prediction)])
-        return {"predictor_grads": grads, "metrics": {f"cut/{self.stage.cut}/predictor_loss": error.detach()}}
+        metrics = self.agreement(prediction, gradient)
+        metrics[f"cut/{self.stage.cut}/predictor_loss"] = error.detach()
+        return {"predictor_grads": [*grads, *prediction.observations(gradient)], "metrics": metrics}
+
+    def agreement(self, prediction: SyntheticGradient, gradient: Gradients) -> dict[str, Tensor]:
+        if all(each is None for each in gradient):
+            return {}
+        return dict(zip(metric_names(str(self.stage.cut)), prediction.agreement(gradient), strict=True))
 
     def error(self, prediction: SyntheticGradient, gradient: Gradients, **feedback: Tensor) -> Tensor:
         return prediction.error(gradient)
 
-    def predictor_step(self, step: int, predictor_grads: Gradients) -> Result:
-        self.part.learner.apply(predictor_grads)
+    def predictor_step(self, step: int, predictor_grads: Sequence[Any]) -> Result:
+        """After the gradients come the observations, for a predictor that keeps state."""
+        count = len(self.part.learner.parameters)
+        self.part.learner.apply(predictor_grads[:count])
+        if predictor_grads[count:]:
+            self.predictor.update(predictor_grads[count:])
         return {}
 
     def fit_predictor(self, step: int, prediction: SyntheticGradient, gradient: Gradients) -> Result:
@@ -176,13 +210,14 @@ class DNIWorker(ReplayingWorker):
         result = self.predictor_backward(step, prediction, gradient)
         return merged(result, self.predictor_step(step, result["predictor_grads"]))
 
-    def train_predictor(
-        self, step: int, predictor_input: tuple[Sequence[Tensor], Any], gradient: Gradients
-    ) -> Result:
-        """A fresh forward pass of the predictor on (activations, labels), its backward pass and its step."""
-        activations, labels = predictor_input
-        return self.fit_predictor(step, self.predict(step, detached(activations), labels), gradient)
+    def train_predictor(self, step: int, predictor_input: tuple[Any, ...], gradient: Gradients) -> Result:
+        """A fresh forward pass of the predictor on (activations, labels, side inputs), and its update."""
+        activations, labels = predictor_input[:2]
+        inputs = predictor_input[2] if predictor_input[2:] else {}
+        return self.fit_predictor(
+            step, self.predict(step, detached(activations), labels, inputs=inputs), gradient
+        )
 
-    def synthetic(self, activations: Sequence[Tensor], labels: Any) -> list[Tensor]:
+    def synthetic(self, activations: Sequence[Tensor], labels: Any, inputs: SideInputs) -> list[Tensor]:
         with torch.no_grad():
-            return self.predict(0, activations, labels).gradients
+            return self.predict(0, activations, labels, inputs=inputs).gradients

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 from sg.errors import UsageError, unknown
 from sg.losses import IGNORED_LABEL
@@ -22,6 +22,7 @@ from sg.recurrent.curriculum import FIRST_SYMBOL, TASKS, Level
 from sg.recurrent.predictors import CUT
 from sg.stages.schedule import Plan, PlanContext
 from sg.stages.stage import Stage
+from sg.trees import call_with, map_tensors
 
 
 @dataclass
@@ -54,15 +55,28 @@ class RecurrentDNI(Method):
     def workers(self, stages: Sequence[Stage], example: tuple[Any, Any]) -> list[Worker]:
         if len(stages) > 1:
             raise UsageError("The recurrent method cuts time, not layers. Set injection.after=[] (after=[]).")
-        require_mean_loss(stages[0])
-        return [RecurrentWorker(stages[0], self, example)]
+        worker = RecurrentWorker(stages[0], self, example)
+        require_mean_loss(stages, example)
+        return [worker]
 
     def plan(self, context: PlanContext) -> Plan:
         return (forward_op(context, 0, "train"),)
 
 
-def require_mean_loss(stage: Stage) -> None:
-    if stage.summed is not None:
+def require_mean_loss(stages: Sequence[Stage], example: tuple[Any, Any]) -> None:
+    """A sum doubles when the batch is repeated."""
+    loss, (output, labels) = stages[-1].task_loss, example
+    with (
+        torch.no_grad(),
+        untouched(nn.ModuleList(each.module for each in stages), stages[-1].loss, training=False),
+    ):
+        for stage in stages:
+            output = call_with(stage.module, output) if stage.index == 0 else stage.module(output)
+        once, twice = (
+            loss(output, labels),
+            loss(*map_tensors(lambda each: torch.cat([each, each]), (output, labels))),
+        )
+    if once and torch.isclose(twice, 2 * once, rtol=1e-2):
         raise UsageError(
             "This method weighs each window by its share of the labels, so the loss must be a mean."
         )

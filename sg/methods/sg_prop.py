@@ -36,8 +36,9 @@ class SGProp(Predicting):
 class SGPropWorker(DNIWorker):
     def propagate(self, step: int, alpha: float, tape: Tape, gradient: Gradients) -> Result:
         leaves = [output.detach().requires_grad_() for output in tape.outputs]
-        prediction = self.predict(step, leaves, tape.labels)
-        error = self.error(prediction, gradient) * self.stage.scale(tape.labels)
+        inputs = self.stage.side_inputs(tape.value)
+        prediction = self.predict(step, leaves, tape.labels, inputs=inputs)
+        error = self.error(prediction, gradient) * (prediction.weight * prediction.prediction.terms)
         _, error_grads = self.part.gradients(step, [error], inputs=leaves)
 
         def source(injector: nn.Module, grad_output: Gradients) -> tuple[Tensor, ...]:
@@ -45,4 +46,4 @@ class SGPropWorker(DNIWorker):
             return tuple(synthetic if grad is None else synthetic + alpha * grad for synthetic, grad in pairs)
 
         result = self.backward_from(step, tape, source)
-        return merged(result, self.train_predictor(step, (leaves, tape.labels), gradient))
+        return merged(result, self.train_predictor(step, (leaves, tape.labels, inputs), gradient))

@@ -39,7 +39,7 @@ class Sobolev(Method):
             )
         if min(self.gradient_weight, self.value_weight) < 0 or not self.gradient_weight + self.value_weight:
             raise UsageError("gradient_weight and value_weight cannot be negative, and one must be positive.")
-        critic = partial(Critic, hidden=self.hidden, label_weight=0.0, grid=self.grid)
+        critic = partial(Critic, hidden=self.hidden, label_weight=0.0, grid=self.grid, share_readout=False)
         settings = Predicting(critic, self.predictor_lr_factor)
         return [SobolevWorker(stage, settings, self) for stage in stages]
 

@@ -62,11 +62,12 @@ class SparseWorker(DNIWorker):
         with torch.set_grad_enabled(updates):
             result = self.forward(step, **message)
         tape = result["tape"]
-        return {**result, "predictor_input": (detached(tape.outputs), tape.labels)}
+        inputs = self.stage.side_inputs(tape.value)
+        return {**result, "predictor_input": (detached(tape.outputs), tape.labels, inputs)}
 
     def synthetic_backward(self, step: int, tape: Tape) -> Result:
         if self.stage.is_last:
             return self.backward(step, tape)
         with torch.no_grad():
-            prediction = self.predict(step, detached(tape.outputs), tape.labels)
+            prediction = self.predict_for(step, tape)
         return self.backward_from(step, tape, prediction.inject)

@@ -46,7 +46,7 @@ class TwoNetworks(Method):
         if len(stages) != 2 or not hasattr(stages[0].module, "tick"):
             raise UsageError("This method needs a model like model=two_rates, cut after its fast network.")
         fast, slow = stages
-        require_mean_loss(fast)
+        require_mean_loss(stages, example)
         return [Worker(fast) if self.arm == "locked" else FastWorker(fast, self, example), Worker(slow)]
 
     def plan(self, context: PlanContext) -> Plan:

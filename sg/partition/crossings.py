@@ -61,6 +61,13 @@ def ancestors(node: Node, stop: Collection[Node] = ()) -> Iterator[Node]:
                 pending.append(parent)
 
 
+def nearest_weights(tensor: Tensor) -> list[Tensor]:
+    """The weights that produced `tensor`, nearest first."""
+    nodes = ancestors(tensor.grad_fn) if tensor.grad_fn else ()
+    leaves = (getattr(node, "variable", None) for node in nodes)
+    return [leaf for leaf in leaves if isinstance(leaf, nn.Parameter) and leaf.numel()]
+
+
 def leaves_of(tensors: Iterable[Tensor]) -> list[Tensor]:
     """The leaves to which `tensors` would send a gradient."""
     tensors = list(tensors)

@@ -118,6 +118,10 @@ class _Mark(torch.autograd.Function):
         ctx.activation_inputs = slice(None)
         return tuple(tensor.clone() for tensor in tensors)
 
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, ...]:
+        return gradients
+
 
 @dataclass
 class Trial:
@@ -126,6 +130,7 @@ class Trial:
     output: Tensor = field(init=False)
     outputs: list[Tensor] = field(init=False)
     """Every tensor that the model returned, `output` among them."""
+    returned: Any = field(init=False)
     values: dict[str, Any] = field(default_factory=dict)
     calls: dict[str, int] = field(default_factory=dict)
     nodes: dict[str, Any] = field(default_factory=dict)
@@ -153,6 +158,7 @@ def run_trial(model: nn.Module, example: Any, names: Iterable[str]) -> Trial:
     ):
         output = call_with(model, fresh_copy(example))
     trial.output, trial.outputs = main_output(output), tensors_in(output)
+    trial.returned = output
     return trial
 
 

@@ -7,18 +7,17 @@ from torch import nn
 from sg.errors import UsageError, unknown
 from sg.predictors.conv import Conv
 from sg.predictors.critic import Critic
-from sg.predictors.labels import LARGE_VOCABULARY
 from sg.predictors.linear import Linear
 from sg.predictors.mlp import MLP
-from sg.predictors.site import Site
+from sg.predictors.site import LARGE_VOCABULARY, Site
 
 Factory = Callable[[Site], nn.Module]
 PredictorSpec = str | Factory | Mapping[str, str | Factory]
 
 
 def auto(site: Site) -> nn.Module:
-    """A critic where there are labels and its head would be small; else a regressor for the shape."""
-    if site.labelled and (site.num_classes or 0) <= LARGE_VOCABULARY:
+    """A critic where a head of a fair size can stand in for the model; else a regressor for the shape."""
+    if site.outputs or site.shares_readout or (site.labelled and (site.num_classes or 0) <= LARGE_VOCABULARY):
         return Critic(site)
     return Conv(site) if site.is_map else MLP(site)
 

@@ -3,10 +3,9 @@
 from torch import Tensor, nn
 
 from sg.errors import UsageError
+from sg.predictors.blocks import CONVOLUTIONS
 from sg.predictors.mlp import MLP
 from sg.predictors.site import Site
-
-CONVOLUTIONS = {3: nn.Conv1d, 4: nn.Conv2d, 5: nn.Conv3d}
 
 
 class Conv(MLP):

@@ -7,97 +7,152 @@ import torch.nn.functional as F
 from einops import rearrange, reduce
 from torch import Tensor, nn
 
-from sg.errors import UsageError
+from sg.errors import UsageError, unknown
+from sg.limits import MAX_BLOCKS
+from sg.predictors.base import NO_CONTEXT, Context, Predictor
+from sg.predictors.blocks import SideCode, block_for
+from sg.predictors.head import Head
+from sg.predictors.objective import NO_HEAD
+from sg.predictors.outputs import Output
 from sg.predictors.site import Site
 
-_POOLS: dict[int, type[nn.Module]] = {
-    3: nn.AdaptiveAvgPool1d,
-    4: nn.AdaptiveAvgPool2d,
-    5: nn.AdaptiveAvgPool3d,
-}
 
+class Critic(Head, Predictor):
+    """A small stand-in for the rest of the model. Its prediction is the gradient of the loss of its output.
 
-class Critic(nn.Module):
-    """Predicts the task's loss from the activation with a small head, and differentiates that.
-
-    The head learns to match the gradient that arrives from the next stage and, with weight `label_weight`,
-    to lower its own loss. Maps are pooled to at most `grid` cells a side. `hidden=0` makes the head linear.
+    It learns to match the gradient that arrives from the next stage and, with weight `label_weight`, to lower
+    that loss. Maps are pooled to at most `grid` cells a side. `hidden=0` makes the head linear. `blocks`
+    residual blocks come first; on sequences they are `causal`, by default if each token has an output. The
+    `side_inputs` that are named, such as a timestep, are added to its features. With `share_readout` it ends
+    in a read-only copy of the model's output weights; by default it does so for a large vocabulary.
     """
 
     conditioned = True
+    outputs: Sequence[Output] = ()
+    is_plain = True
+    """Whether it is one head and nothing else."""
 
-    def __init__(self, site: Site, hidden: int = 128, label_weight: float = 1.0, grid: int = 4) -> None:
-        super().__init__()
-        outputs = site.regression_width or site.num_classes
-        if outputs is None:
+    def __init__(
+        self,
+        site: Site,
+        hidden: int = 128,
+        label_weight: float = 1.0,
+        grid: int = 4,
+        blocks: int = 0,
+        causal: bool | None = None,
+        side_inputs: Sequence[str] = (),
+        share_readout: bool | None = None,
+    ) -> None:
+        if not site.has_head:
             raise UsageError(
-                f"The critic at cut '{site.cut}' needs labels: give num_classes or regression=True."
+                f"A head at cut '{site.cut}' needs a loss whose outputs it can make from a tensor of shape "
+                f"{site.shape}. Give decouple() `loss=`, cut elsewhere, or use predictor='mlp'."
             )
-        if hidden < 0 or grid < 1 or label_weight < 0:
-            raise UsageError("A critic needs hidden >= 0, grid >= 1 and label_weight >= 0.")
-        self.label_weight = label_weight
-        self.regression = site.regression_width is not None
-        self.per_token = site.per_token
-        cells = [min(grid, side) for side in site.shape[2:]] if site.is_map else []
-        self.cells = cells
-        self.pool = _POOLS[len(site.shape)](cells) if cells else None
-        width = site.features * torch.Size(cells).numel()
-        # A regression target may depend on the activation's size, which a norm would hide.
-        self.norm = (
-            nn.LayerNorm(width, elementwise_affine=False) if not self.regression and width > 2 else None
+        if hidden < 0 or grid < 1 or label_weight < 0 or not 0 <= blocks <= MAX_BLOCKS:
+            raise UsageError(
+                f"A critic needs hidden >= 0, grid >= 1, label_weight >= 0 and 0 to {MAX_BLOCKS} blocks."
+            )
+        first, *others = site.outputs or [site.labels_output]
+        super().__init__(
+            site, first, hidden, grid, site.shares_readout if share_readout is None else share_readout
         )
-        self.direct = nn.Linear(width, outputs)
-        self.deep = None
-        if hidden:
-            self.deep = nn.Sequential(nn.Linear(width, hidden), nn.ReLU(), nn.Linear(hidden, outputs))
+        self.label_weight, self.outputs, self.conditioned = label_weight, site.outputs, not site.outputs
+        self.terms = site.terms
+        self.regression = site.regression_width is not None
+        self.is_plain = not (others or blocks or side_inputs)
+        if self.is_plain:
+            return
+        for name in side_inputs:
+            if name not in site.side_inputs:
+                raise unknown("side input", name, site.side_inputs)
+        self.side_inputs = tuple(side_inputs)
+        self.codes = nn.ModuleList(SideCode(site.side_inputs[name], site.features) for name in side_inputs)
+        causal = first.layout == "aligned" and len(site.shape) == 3 if causal is None else causal
+        self.blocks = nn.ModuleList(block_for(site, causal) for _ in range(blocks))
+        self.others = nn.ModuleList(Head(site, each, hidden, grid, share_readout=False) for each in others)
 
-    def forward(self, activation: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
-        """Each sample's gradient, and each sample's loss."""
+    def forward(
+        self, activation: Tensor, labels: Tensor | None, context: Context = NO_CONTEXT
+    ) -> tuple[Tensor, Tensor]:
+        """Each sample's gradient, and each sample's loss or the mean of those."""
         learning = torch.is_grad_enabled()
         with torch.enable_grad():
             if not activation.requires_grad:
                 activation = activation.detach().requires_grad_()
-            losses = self.losses(activation, labels)
-            (gradient,) = torch.autograd.grad(losses.sum(), activation, create_graph=learning)
-        return gradient, losses
+            if not self.outputs:
+                losses = self.losses(activation, labels, context)
+                (gradient,) = torch.autograd.grad(losses.sum(), activation, create_graph=learning)
+                return gradient, losses
+            if context.loss is None:
+                raise UsageError(NO_HEAD)
+            features = self._features(activation, context)
+            curved = learning and context.loss.objective.has_curvature and not self.shares_readout
+            value, errors = self._differentiated(features, context, curved)
+            assert context.loss.weight is not None
+            unit = context.loss.weight.where(context.loss.weight != 0, 1)
+            roots, seeds = zip(*errors, strict=True)
+            (gradient,) = torch.autograd.grad(roots, activation, seeds, create_graph=learning)
+        return gradient / unit, value / (unit * self.terms(activation))
+
+    def loss(self, activation: Tensor, context: Context) -> Tensor:
+        """The user's loss of the head's output."""
+        return self._differentiated(self._features(activation, context), context, curved=False)[0]
+
+    def losses(self, activation: Tensor, labels: Tensor | None, context: Context = NO_CONTEXT) -> Tensor:
+        """The default loss of each sample's or token's label."""
+        assert labels is not None
+        (features,) = self._features(activation, context)
+        if not self.shares_readout:
+            return sample_losses(features, labels, self.regression)
+        logits = self.read_out(features)
+        losses = sample_losses(logits, labels, self.regression)
+        (error,) = torch.autograd.grad(losses.sum(), logits)
+        return _with_gradient(losses, (features * self.read_back(error)).sum(-1))
 
     def error_weight(self, activation: Tensor) -> Tensor | float:
         """The gradient through a norm grows as the activation shrinks. This undoes that."""
         if self.norm is None:
             return 1.0
-        return activation.square().mean(tuple(range(1 + self.per_token, activation.ndim)), keepdim=True)
+        axes = [1 if self.target and self.is_map else -1] if self.per_token else range(1, activation.ndim)
+        return activation.square().mean(tuple(axes), keepdim=True)
 
-    def losses(self, activation: Tensor, labels: Tensor) -> Tensor:
-        return sample_losses(self.output(activation), labels, self.regression)
+    def _features(self, activation: Tensor, context: Context) -> list[Tensor]:
+        if self.is_plain:
+            return [self.features(activation, context)]
+        for name, code in zip(self.side_inputs, self.codes, strict=True):
+            if name not in context.inputs:
+                raise unknown("side input", name, context.inputs)
+            added, ones = code(context.inputs[name]), (1,) * (activation.ndim - 2)
+            activation = activation + added.view(len(added), *((-1, *ones) if self.is_map else (*ones, -1)))
+        for block in self.blocks:
+            activation = block(activation, context.mask)
+        return [head.features(activation, context) for head in (self, *self.others)]
 
-    def output(self, activation: Tensor) -> Tensor:
-        features = self._summary(activation)
-        if self.norm is not None:
-            features = self.norm(features)
-        return self.direct(features) if self.deep is None else self.direct(features) + self.deep(features)
+    def _differentiated(
+        self, features: Sequence[Tensor], context: Context, curved: bool
+    ) -> tuple[Tensor, list[tuple[Tensor, Tensor]]]:
+        """The loss, and each of the `features` that it uses with its gradient.
 
-    def _summary(self, activation: Tensor) -> Tensor:
-        """One row of features for each label."""
-        if self.pool is not None:
-            pooled = self.pool(activation) if activation.is_cpu else repeatable_pool(activation, self.cells)
-            return rearrange(pooled, "batch ... -> batch (...)")
-        if self.per_token:
-            return rearrange(activation, "batch time features -> (batch time) features")
-        if activation.ndim > 2:
-            return reduce(activation, "batch ... features -> batch features", "mean")
-        return activation if activation.ndim == 2 else activation.unsqueeze(1)
+        Unless `curved`, those gradients are constants. Neither the loss's graph nor the logits are then kept,
+        and a shared readout is multiplied twice in all.
+        """
+        assert context.loss is not None
+        rows = features
+        if not curved:
+            rows = [self.read_out(features[0]), *(each.detach().requires_grad_() for each in features[1:])]
+        value, found = context.loss.differentiate(self.outputs, rows, curved)
+        if found[0] is not None:
+            found[0] = self.read_back(found[0])
+        errors = [(each, error) for each, error in zip(features, found, strict=True) if error is not None]
+        if curved:
+            return value, errors
+        return _with_gradient(
+            value, torch.stack([(each * error).sum() for each, error in errors]).sum()
+        ), errors
 
 
-def repeatable_pool(maps: Tensor, cells: Sequence[int]) -> Tensor:
-    """Adaptive average pooling as matrix products. On CUDA, PyTorch's own adds gradients in any order."""
-    for count in cells:
-        size = maps.shape[2]
-        # Each position's start less each cell's, in units in which both are whole numbers.
-        starts = torch.arange(0, size * count, count, device=maps.device)
-        offsets = starts.unsqueeze(1) - torch.arange(0, size * count, size, device=maps.device)
-        overlaps = ((offsets > -count) & (offsets < size)).to(maps.dtype)
-        maps = maps.movedim(2, -1) @ overlaps / overlaps.sum(0)
-    return maps
+def _with_gradient(value: Tensor, surrogate: Tensor) -> Tensor:
+    return value.detach() + (surrogate - surrogate.detach())
 
 
 def sample_losses(output: Tensor, labels: Tensor, regression: bool) -> Tensor:

@@ -5,10 +5,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from sg.losses import IGNORED_LABEL
-from sg.predictors.site import Site
+from sg.predictors.site import LARGE_VOCABULARY, Site
 
-# Past this many classes, a trained row for each would outweigh the model.
-LARGE_VOCABULARY = 1024
 _RANDOM_CODE_WIDTH = 128
 
 

@@ -2,6 +2,7 @@
 
 from torch import Tensor, nn
 
+from sg.predictors.base import NO_CONTEXT, Context, Predictor
 from sg.predictors.site import Site
 
 # One sample's gradient has a norm near 1, so its entries shrink as it grows. Adam's steps do not, so the
@@ -9,7 +10,7 @@ from sg.predictors.site import Site
 _GAIN = 48.0
 
 
-class Regressor(nn.Module):
+class Regressor(Predictor):
     """Subclasses define `regress`, on features along the last axis. `normalize=False` is the papers' form."""
 
     def __init__(self, site: Site, conditioned: bool, normalize: bool) -> None:
@@ -19,7 +20,7 @@ class Regressor(nn.Module):
         self.is_map = site.is_map
         self.gain = _GAIN / site.sample_size**0.5 if normalize else 1.0
 
-    def forward(self, activation: Tensor, labels: Tensor | None) -> Tensor:
+    def forward(self, activation: Tensor, labels: Tensor | None, context: Context = NO_CONTEXT) -> Tensor:
         features = activation if activation.ndim > 1 else activation.reshape(-1, 1)
         if self.is_map:
             return self.regress(features.movedim(1, -1), labels).movedim(-1, 1)

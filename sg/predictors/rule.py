@@ -4,7 +4,7 @@
 """
 
 from collections.abc import Sequence
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import torch
 import torch.nn.functional as F
@@ -25,8 +25,10 @@ class SyntheticGradient(NamedTuple):
 
     @classmethod
     def for_loss(cls, prediction: Prediction, scale: Tensor | float) -> Self:
-        """For a loss that is `scale` times the batch's mean."""
-        return cls(prediction, scale / prediction.terms)
+        """For `scale` times the loss that the prediction was made under, or else the batch's mean."""
+        return cls(
+            prediction, scale / prediction.terms if prediction.weight is None else scale * prediction.weight
+        )
 
     @property
     def gradients(self) -> list[Tensor]:
@@ -46,19 +48,56 @@ class SyntheticGradient(NamedTuple):
     def error(self, targets: Sequence[Tensor | None]) -> Tensor:
         """The mean squared distance from each sample's target, in units of that sample's own loss."""
         prediction, errors = self.prediction, []
-        weight = self.weight if isinstance(self.weight, Tensor) else self.weight or 1.0
-        for gradient, unit, target in zip(prediction.gradients, prediction.units, targets, strict=True):
+        distances = prediction.distances or [None] * len(targets)
+        for gradient, unit, distance, target in zip(
+            prediction.gradients, prediction.units, distances, self._in_units(targets), strict=True
+        ):
             if target is None:
                 continue
-            target = target.to(gradient.dtype) / weight
-            if isinstance(unit, Tensor):
+            if distance is not None:
+                errors.append(distance(gradient, target))
+            elif isinstance(unit, Tensor):
                 errors.append((F.mse_loss(gradient, target, reduction="none") * unit).sum())
             else:
                 errors.append(F.mse_loss(gradient, target, reduction="sum") * unit)
         return sum(errors[1:], errors[0]) / prediction.terms
 
+    def observations(self, targets: Sequence[Tensor | None]) -> list[Any]:
+        """For `CutPredictor.update`. Empty if no predictor keeps state."""
+        seen = self.prediction.seen
+        return (
+            [(*each, target) for each, target in zip(seen, self._in_units(targets), strict=True)]
+            if seen
+            else []
+        )
+
+    @torch.no_grad()
+    def agreement(self, targets: Sequence[Tensor | None]) -> tuple[Tensor, Tensor]:
+        """The SG's cosine with its target, and its norm over the target's. Both are 0 for a zero target.
+
+        A negative weight, as under a negated loss, turns the sign of both.
+        """
+        pairs = [pair for pair in zip(self.prediction.gradients, targets, strict=True) if pair[1] is not None]
+        ours, theirs = (
+            torch.cat([each.flatten() for each in side]) if len(side) > 1 else side[0].flatten()
+            for side in zip(*pairs, strict=True)
+        )
+        theirs = theirs.to(ours.dtype)
+        ratio = (ours @ ours / (squares := theirs @ theirs)).sqrt_()
+        cosine = ours @ theirs / (ratio * squares)
+        return cosine.nan_to_num_(0, 0, 0), ratio.mul_(self.weight).nan_to_num_(0, 0, 0)
+
+    def _in_units(self, targets: Sequence[Tensor | None]) -> list[Tensor | None]:
+        weight = self.weight
+        if not isinstance(weight, Tensor):
+            weight = weight or 1.0
+        elif self.prediction.weight is not None:
+            weight = weight.where(weight != 0, 1)
+        pairs = zip(self.prediction.gradients, targets, strict=True)
+        return [None if target is None else target.to(each.dtype) / weight for each, target in pairs]
+
     def predictor_loss(self, error: Tensor, scale: Tensor | float) -> Tensor:
-        """The error plus each critic's loss on the labels.
+        """The error plus each predictor's own loss, such as a critic's on the labels.
 
         `scale` is that of the user's loss, so that accumulation and a GradScaler treat both alike.
         """

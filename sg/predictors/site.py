@@ -1,14 +1,20 @@
 """What a predictor is told about the place where it works."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 from sg.errors import UsageError
 from sg.losses import IGNORED_LABEL
+from sg.predictors.outputs import Output
+from sg.predictors.side_inputs import Padding
+
+# Past this many classes, a trained row for each would outweigh the model.
+LARGE_VOCABULARY = 1024
 
 
 @dataclass(frozen=True)
@@ -24,6 +30,15 @@ class Site:
     """Whether each position of a sequence has a label of its own."""
     readout: Tensor | None = field(default=None, repr=False, compare=False)
     """The model's output weights, one row for each class, where it has such a layer."""
+    shares_readout: bool = False
+    """Whether heads end in those weights unless told otherwise."""
+    final_norm: nn.Module | None = field(default=None, repr=False, compare=False)
+    """With that, a copy of the model's last norm."""
+    outputs: tuple[Output, ...] = ()
+    """What a head must make for the user's loss. With none, a head uses the default loss of the labels."""
+    side_inputs: Mapping[str, tuple[int, ...]] = field(default_factory=dict, repr=False, compare=False)
+    """The example's shape of each."""
+    padding: Padding | None = None
 
     @property
     def features(self) -> int:
@@ -38,9 +53,35 @@ class Site:
         return self.num_classes is not None or self.regression_width is not None
 
     @property
+    def has_head(self) -> bool:
+        return self.labelled or bool(self.outputs)
+
+    @property
+    def normalizes(self) -> bool:
+        """Whether a head normalises its input."""
+        return self.regression_width is None
+
+    @property
+    def labels_output(self) -> Output:
+        """The output that the default loss compares with the labels."""
+        shape = (*self.shape[: 2 if self.per_token else 1], self.regression_width or self.num_classes or 1)
+        return Output(0, shape, "aligned" if self.per_token else "pooled")
+
+    @property
+    def positions(self) -> tuple[int, ...]:
+        """The example's sizes of all axes but the batch and the features."""
+        return self.shape[2:] if self.is_map else self.shape[1:-1]
+
+    @property
     def sample_size(self) -> int:
         """How many numbers share one term of the loss."""
         return math.prod(self.shape[2 if self.per_token else 1 :])
+
+    def terms(self, activation: Tensor) -> int:
+        """How many terms a mean loss has for it: samples, or positions where each has an output."""
+        if self.outputs and self.outputs[0].layout == "aligned":
+            return activation.numel() // self.features
+        return activation.shape[: 2 if self.per_token else 1].numel()
 
     def aligned(self, labels: Any, activation: Tensor) -> Tensor:
         """`labels` with one class, or one row of numbers, for each sample or token of `activation`."""

@@ -129,6 +129,14 @@ CHANGES: list[ConfigEdit] = [
     Added("method/delayed", "compensation", old="none", new="none"),
     Added("config", "train.accumulate", old=1, new=1),
     Added("config", "groups", old={}, new={}),
+    *(
+        Added(file, key, old=off, new=off)
+        for file in ("method/local", "predictor/critic")
+        for key, off in (("blocks", 0), ("causal", None), ("side_inputs", []))
+    ),
+    Added("predictor/critic", "share_readout", old=False, new=None),
+    Changed("method/local", "share_readout", old=False, new=None, in_python=True),
+    Added("method/dni", "refresh", old=1, new=1),
 ]
 
 

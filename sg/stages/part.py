@@ -70,10 +70,14 @@ class Part(Unwatched):
     uses_rng: dict[str, bool] = field(default_factory=dict)
     """Whether a phase, such as "forward", uses the default generators. Its first call finds out."""
     stashes: bool = False
+    optimizer: OptimizerFactory | None = None
+    lr_schedule: Callable[[int], float] | None = None
+    """Each of these, if given, takes the place of the engine's."""
 
     def __post_init__(self) -> None:
         self.module.to(self.device)
-        self.learner = Learner(self.module, self.settings.optimizer, self.rate_factor, self.settings.recipe)
+        optimizer = self.optimizer or self.settings.optimizer
+        self.learner = Learner(self.module, optimizer, self.rate_factor, self.settings.recipe)
 
     @cached_property
     def storages(self) -> set[int]:

@@ -8,14 +8,16 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 
 from sg.injection.injector import GradientInjector, Hook
-from sg.losses import Loss, default_loss
+from sg.losses import Loss, task_loss
 from sg.partition.ownership import stage_name
+from sg.partition.paused import RESUME
 from sg.partition.submodel import Submodel
 from sg.predictors import Site
+from sg.predictors.side_inputs import SideInputs, named_inputs, passed_along
 from sg.python_state.reach import Unwatched
 from sg.stages.injection import Gradients, inject
 from sg.stages.part import Part
-from sg.stages.summed_loss import SummedLoss
+from sg.stages.stand_in_loss import StandInLoss
 from sg.trees import map_tensors
 
 
@@ -47,8 +49,10 @@ class Stage(Unwatched):
     """Trains the submodel and, in the last stage, a loss's own parameters."""
     loss: Loss
     loss_scale: float = 1.0
-    """The loss over its batch mean, for the example."""
-    summed: SummedLoss | None = None
+    """The loss over its batch mean, for the example. It serves where there is no `stand_in`."""
+    stand_in: StandInLoss | None = None
+    """The loss, as this stage's heads run it. None where they use the default loss of the labels."""
+    argument_names: Sequence[str] = ()
     is_double: bool = False
     helpers: dict[str, Part] = field(default_factory=dict)
     injector: GradientInjector = field(init=False)
@@ -76,12 +80,15 @@ class Stage(Unwatched):
     def parts(self) -> list[Part]:
         return [self.part, *self.helpers.values()]
 
-    def add(self, name: str, module: nn.Module, rate_factor: float = 1.0) -> Part:
-        """Give the stage a module to train beside the model. It is scheduled and saved with the stage."""
+    def add(self, name: str, module: nn.Module, rate_factor: float = 1.0, **own: Any) -> Part:
+        """Give the stage a module to train beside the model. It is scheduled and saved with the stage.
+
+        It may have its `own` `optimizer` and `lr_schedule`.
+        """
         if self.is_double:
             module.double()
         self.helpers[name] = Part(
-            f"{self.index}/{name}", module, self.part.device, self.part.settings, rate_factor
+            f"{self.index}/{name}", module, self.part.device, self.part.settings, rate_factor, **own
         )
         return self.helpers[name]
 
@@ -114,9 +121,15 @@ class Stage(Unwatched):
         found = self.part.gradients(batch, outputs, gradient, tape.inputs, retain_graph)
         return StageGradients(*found, gradient or ())
 
-    def scale(self, labels: Any) -> Tensor | float:
-        """The loss over its batch mean, for a batch with these labels."""
-        return self.loss_scale if self.summed is None else self.summed.scale(labels)
+    def side_inputs(self, value: Any) -> SideInputs:
+        """For the predictors, from the activation that this stage passes on."""
+        if type(value) is dict and RESUME in value:
+            return named_inputs(self.argument_names, value["inputs"])
+        return {} if self.submodel.after is None else passed_along(value, self.submodel.after.sites)
+
+    def scale(self, labels: Any) -> float:
+        """The factor between the loss and what a prediction already counts."""
+        return self.loss_scale if self.stand_in is None else 1.0
 
     def task_loss(self, output: Any, labels: Any) -> Tensor:
         return task_loss(self.loss, output, labels)
@@ -129,8 +142,3 @@ class Stage(Unwatched):
             return tensor.to(device, non_blocking=device.type == "cuda" and not tensor.is_pinned(), copy=copy)
 
         return map_tensors(move, value)
-
-
-def task_loss(loss: Loss, output: Any, labels: Any) -> Tensor:
-    """A user's loss gets labels of its own to overwrite, since other stages read them too."""
-    return loss(output, labels if loss is default_loss else map_tensors(Tensor.clone, labels))

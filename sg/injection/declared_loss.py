@@ -1,0 +1,112 @@
+"""The loss given to `decouple`: heads are trained under it, and the loop's own is checked against it.
+
+The loop may differentiate any multiple of that loss, as accumulation and a GradScaler do. The gradient at the
+model's output shows which.
+"""
+
+import math
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from sg.errors import UsageError
+from sg.injection.loss_scale import Reading, Trust, watch_gradient
+from sg.losses import Loss, task_loss
+from sg.predictors.objective import BatchLoss, Objective, made
+from sg.predictors.outputs import Output, result_positions
+from sg.predictors.side_inputs import SideInputs
+from sg.randomness import global_states, set_global_states
+from sg.trees import TensorSlots, detached, map_tensors, tensors_in
+
+_TOLERANCE, _HALF_TOLERANCE = 1e-3, 0.1
+LossFor = Callable[[Sequence[Output]], BatchLoss | None]
+
+
+class DeclaredLoss:
+    def __init__(self, loss: Loss) -> None:
+        self.loss = loss
+        self._objectives: dict[Hashable, Objective] = {}
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"loss": self.loss, "_objectives": {}}
+
+    def objective(self, output: Any, labels: Any, inputs: SideInputs) -> Objective:
+        key = tuple((each.ndim, each.requires_grad) for each in tensors_in(output))
+        if key not in self._objectives:
+            with same_draws(output):
+                self._objectives[key] = Objective(self.loss, output, labels, inputs)
+        return self._objectives[key]
+
+    def on(self, output: Any, labels: Any, inputs: SideInputs) -> LossFor:
+        """The loss for heads that make some outputs, in the pass that returned `output`."""
+        objective, tensors = self.objective(output, labels, inputs), tensors_in(output)
+        positions, shapes = result_positions(output), [each.shape for each in tensors]
+        kept = (
+            each.detach() if at in objective.read else each.new_empty(0) for at, each in enumerate(tensors)
+        )
+        template = TensorSlots(output, range(len(tensors))).fill(kept)
+
+        def sizes_of(each: Output) -> tuple[int, ...]:
+            return each.positions(shapes[positions[each.index]])
+
+        def loss_for(outputs: Sequence[Output]) -> BatchLoss | None:
+            if not objective.can_use(made(positions, outputs)):
+                return None
+            return BatchLoss(
+                objective, template, positions, sizes_of, labels, inputs, detached(objective.weights)
+            )
+
+        return loss_for
+
+    def watch(self, output: Any, labels: Any, inputs: SideInputs) -> Reading:
+        """A reading of the factor on the loss, which is filled in by the first gradient at `output`."""
+        objective, reading = self.objective(output, labels, inputs), Reading()
+        leaves = map_tensors(lambda each: each.detach().requires_grad_(each.grad_fn is not None), output)
+        pairs = [
+            pair for pair in zip(tensors_in(output), tensors_in(leaves), strict=True) if pair[1].requires_grad
+        ]
+        # It gets the state and the random numbers that the loop's own call is about to get.
+        with same_draws(output), objective.undone():
+            value = task_loss(self.loss, map_tensors(Tensor.clone, leaves), labels)
+            if not (isinstance(value, Tensor) and value.ndim == 0 and value.requires_grad):
+                raise UsageError("The loss must be one number, a mean or a sum, and depend on the output.")
+            expected = torch.autograd.grad(value, [leaf for _, leaf in pairs], allow_unused=True)
+        for (tensor, _), gradient in zip(pairs, expected, strict=True):
+            if gradient is not None:
+                is_half = tensor.element_size() < 4 or torch.is_autocast_enabled(tensor.device.type)
+                measure = partial(_factor, _HALF_TOLERANCE if is_half else _TOLERANCE)
+                watch_gradient(tensor, reading, measure, gradient)
+        return reading
+
+
+def _factor(tolerance: float, expected: Tensor, gradient: Tensor) -> tuple[float, Trust]:
+    dtype = torch.promote_types(gradient.dtype, torch.float32)
+    expected, gradient = expected.flatten().to(dtype), gradient.flatten().to(dtype)
+    size = gradient.norm().item()
+    if not size:
+        return 0.0, Trust.ZERO
+    if not math.isfinite(size):
+        return math.nan, Trust.EXACT
+    factor = (gradient * expected).sum() / expected.square().sum()
+    if not (gradient - factor * expected).norm() <= tolerance * size:
+        raise UsageError(
+            "The loss that was differentiated is no multiple of loss(output, labels), for the loss given to "
+            "decouple() and the labels given to conditioned_on. Give those the loop's own. If it has further "
+            "terms on purpose, state the factor: conditioned_on(y, loss_scale=1)."
+        )
+    return factor.item(), Trust.EXACT
+
+
+@contextmanager
+def same_draws(tensors: Any) -> Iterator[None]:
+    """Afterwards, put the generators back."""
+    states = global_states()
+    try:
+        with torch.random.fork_rng({each.device.index for each in tensors_in(tensors) if each.is_cuda}):
+            yield
+    finally:
+        set_global_states(states)
