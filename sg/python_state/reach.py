@@ -5,7 +5,7 @@ import functools
 import inspect
 import random
 import weakref
-from collections import defaultdict, deque
+from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, is_dataclass
 from enum import Enum
@@ -102,7 +102,9 @@ class Reach:
                 # A part of a library's globals would show its caches changing, and prove nothing.
                 found += () if group in self.obstacles else more
             for key, holder, attribute in found:
-                self.places.setdefault(key, Place(key, holder, attribute)).readers.add(group)
+                if key not in self.places:
+                    self.places[key] = Place(key, holder, attribute)
+                self.places[key].readers.add(group)
 
     def _walk(
         self, group: int, roots: Iterable[Any], seen: set[int], libraries: bool = False
@@ -117,6 +119,10 @@ class Reach:
                 continue
             if isinstance(value, PLAIN) or id(value) in seen:
                 continue
+            if type(value) in _TABLES and not value:  # most objects are a module's empty tables of hooks
+                seen.add(id(value))
+                found.append((id(value), value, attribute))
+                continue
             if not libraries and self._is_of_a_library(value):
                 postponed.append(value)
                 continue
@@ -129,7 +135,9 @@ class Reach:
             found += [
                 (key, holder, attribute if name is None else name) for key, holder, name in expansion.places
             ]
-            pending.extend((name or attribute, child) for name, child in expansion.children)
+            pending.extend(
+                (name or attribute, child) for name, child in expansion.children if type(child) not in PLAIN
+            )
             too_many = len(seen) > _MAX_OBJECTS
             obstacle = "the stages hold too many Python objects to watch" if too_many else expansion.obstacle
             if obstacle:
@@ -153,6 +161,7 @@ class Reach:
         return not is_data and hasattr(value, "__dict__") and is_installed(home) and not _is_code(value)
 
 
+_TABLES = {dict, OrderedDict, set}
 _GENERATORS = (random.Random, np.random.RandomState, np.random.Generator, torch.Generator)
 _DATA = (Tensor, Mapping, list, tuple, set, deque, SimpleNamespace, ModuleType, *_GENERATORS)
 

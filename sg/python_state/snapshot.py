@@ -3,6 +3,7 @@
 import operator
 from collections import OrderedDict, deque
 from collections.abc import Hashable, Iterable, Mapping, Sequence
+from functools import lru_cache
 from itertools import chain
 from typing import Any, NamedTuple
 
@@ -147,6 +148,8 @@ class PythonState:
 class _Copy:
     """A container's items, or a mapping's keys and then its values."""
 
+    __slots__ = ("_place", "items", "lengths", "views")
+
     def __init__(self, place: Place) -> None:
         self._place, holder = place, place.holder
         self.views: list[Any]
@@ -185,7 +188,12 @@ def _are_current(views: list[Any], lengths: list[int], items: list[Any]) -> bool
 
 
 def _base(container: Any) -> Any:
-    return next(kind for kind in (OrderedDict, dict, list, set, deque) if isinstance(container, kind))
+    return _base_of(type(container))
+
+
+@lru_cache(maxsize=256)
+def _base_of(kind: Any) -> Any:
+    return next(base for base in (OrderedDict, dict, list, set, deque) if issubclass(kind, base))
 
 
 def _as_dict(keys_and_values: list[Any]) -> dict[Any, Any]:
