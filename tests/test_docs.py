@@ -33,6 +33,12 @@ def test_the_page_on_own_models_runs_and_learns(tmp_path, monkeypatch):
     assert names["weight"].grad.tolist() == [0.5, 0.5]
 
 
+def test_the_page_on_predictors_runs_and_learns():
+    metrics = run_blocks("docs/predictors.md")["metrics"]
+    assert metrics["loss"][-1] < 0.5 * metrics["loss"][0]
+    assert sum(metrics["cut/1/target_cosine"][-20:]) > 20 * 0.2
+
+
 def test_the_recipe_page_runs_and_learns():
     assert run_blocks("docs/recipe.md")["losses"][-1] < 0.3
 

@@ -12,7 +12,7 @@ from sg.injection.decoupled import Decoupled
 from sg.injection.skipped import stand_ins
 from sg.kernels import resolve_kernels
 from sg.losses import Loss
-from sg.partition.crossings import ancestors
+from sg.partition.crossings import ancestors, crossings
 from sg.partition.cutting import find_cuts, restored_on_failure
 from sg.partition.placement import After
 from sg.partition.probe import Trial
@@ -55,7 +55,7 @@ def decouple(
         trial, frozen = find_cuts(model, after, example, tied)
         if not trial.nodes:
             raise UsageError(f"after={after!r} gives no cut. sg.survey(model, example) lists the choices.")
-        cuts = []
+        cuts, ties = [], crossings(model, trial.output, {node: name for name, node in trial.nodes.items()})
         for name in trial.nodes:
             every = TensorSlots.differentiable(trial.values[name])
             slots = TensorSlots(every.value, _used(every, trial, name))
@@ -77,6 +77,7 @@ def decouple(
             onednn = resolve_kernels(kernels, like.device, "fp32") == "onednn"
             cuts.append(Cut(name, slots.positions, made, onednn))
             cuts[-1].unused = tuple(set(every.positions) - set(slots.positions))
+            cuts[-1].ties = tuple(each for each in ties if each.cut == name and each.parameter)
             _share_readout(cuts[-1], model)
         places = stand_ins(model, list(trial.nodes), example)
     return Decoupled(model, cuts, backprop_mix, frozen, places, loss)

@@ -20,6 +20,7 @@ from sg.injection.predictor_updates import OwnOptimizer, keep_out_of_clipping
 from sg.injection.skipped import Place
 from sg.injection.transforms import depth, unwrapped
 from sg.kernels import OneDNNProducts, has_large_products
+from sg.partition.crossings import Crossing
 from sg.predictors import Critic
 from sg.predictors.cut_predictor import CutPredictor, Prediction
 from sg.predictors.head import Head
@@ -61,6 +62,8 @@ class Cut(nn.Module):
     # These defaults also serve a cut that 0.1.0 pickled.
     unused: tuple[int, ...] = ()
     """The positions of tensors that require a gradient but that no output depends on."""
+    ties: tuple[Crossing, ...] = ()
+    """The frozen parameters that both sides use."""
     readout: tuple[Tensor, ...] = ()
     """The model's own, if a head shares it. In a tuple, so that it is no parameter of the cut."""
 

@@ -257,6 +257,7 @@ class Decoupled(nn.Module):
                 for hook in current.hooks:
                     hook.early = hook.predict(hook.activations)
         if len(current.nodes) < len(current.activations):
+            self._require_frozen_ties(current)
             # A cut ran without gradients. A reentrant checkpoint that reruns it finds its settings there.
             earlier = [tensor.grad_fn for tensor in current.inputs]
             for tensor in _computed(output):
@@ -307,6 +308,13 @@ class Decoupled(nn.Module):
             "passes the layers before it get the next stage's gradient. Cut after a module that always runs.",
             stacklevel=2,
         )
+
+    def _require_frozen_ties(self, current: Pass) -> None:
+        """A reentrant checkpoint hides its graph from the check of each pass."""
+        unseen = current.activations.keys() - current.nodes.values()
+        ties = [tie for cut in self.predictors.cuts if cut.name in unseen for tie in cut.ties]
+        if thawed := [tie for tie in ties if self.model.get_parameter(str(tie.parameter)).requires_grad]:
+            raise LeakError(describe(thawed))
 
     def _checked_for_leaks(self, output: Any, current: Pass) -> Any:
         """Check this pass's graph, since a leak may depend on the data or on what has been thawed since."""

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils.weak import WeakIdKeyDictionary
@@ -16,21 +15,25 @@ _HOOKED = WeakIdKeyDictionary()
 
 
 class PredictorGradient(Tensor):
-    """A predictor's `.grad`. It adds nothing to the total norm by which `clip_grad_norm_` divides.
+    """A predictor's `.grad`. It adds nothing to a total norm that `clip_grad_norm_` takes with the model's.
 
-    That norm would otherwise shrink the model's step. The predictor's gradient is still scaled with the
-    model's, and `.norm()` gives its true size.
+    That norm would otherwise shrink the model's step. Predictors that are clipped alone have their own norm.
     """
 
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         plain, keywords = map_tensors(_as_plain, (args, kwargs or {}))
-        result = function(*plain, **keywords)
-        name = getattr(function, "__name__", "")
-        if name == "linalg_vector_norm" and not result.ndim:
-            return torch.zeros_like(result)
+        result, name = function(*plain, **keywords), getattr(function, "__name__", "")
+        # The norms keep the class until `clip_grad_norm_` stacks them.
+        if name in ("linalg_vector_norm", "to") and not result.ndim:
+            return result.as_subclass(cls)
         if name == "_foreach_norm":
-            return [norm * (type(each) is not cls) for each, norm in zip(args[0], result, strict=True)]
+            return [
+                norm.as_subclass(cls) if type(each) is cls else norm
+                for each, norm in zip(args[0], result, strict=True)
+            ]
+        if name == "stack" and result.ndim == 1 and any(type(each) is not cls for each in args[0]):
+            return result * result.new_tensor([type(each) is not cls for each in args[0]])
         return args[0] if args and result is plain[0] else result
 
 
