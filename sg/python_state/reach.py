@@ -110,7 +110,8 @@ class Reach:
         self, group: int, roots: Iterable[Any], seen: set[int], libraries: bool = False
     ) -> tuple[list[tuple[Hashable, Any, str]], list[Any]]:
         """The places, and the objects of libraries that were left for later."""
-        found, postponed = [], []
+        found: list[tuple[Hashable, Any, str]] = []
+        postponed = []
         pending = deque(("", root) for root in roots)
         while pending:
             attribute, value = pending.popleft()

@@ -188,7 +188,8 @@ def _are_current(views: list[Any], lengths: list[int], items: list[Any]) -> bool
 
 
 def _base(container: Any) -> Any:
-    return _base_of(type(container))
+    kind: type = type(container)
+    return _base_of(kind)
 
 
 @lru_cache(maxsize=256)
