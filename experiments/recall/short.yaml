@@ -1,0 +1,28 @@
+# Associative recall over a cut between two transformer blocks.
+overrides:
+  - data=recall
+  - model=gpt
+  - model.blocks=2
+  - model.width=32
+  - model.heads=2
+  - "injection.after=[block1]"
+  - optim=muon
+  - train.clip=1.0
+  - train.batch_size=32
+  - train.steps=1500
+  - train.eval_every=250
+  - train.kernels=default
+  - lr_schedule.kind=cosine
+  - lr_schedule.warmup=100
+  - executor=serial
+variants:
+  Backprop: [method=backprop]
+  Local heads: [method=local]
+  Default DNI: [method=dni]
+  DNI with a block: [method=dni, predictor=critic, predictor.blocks=1]
+  Corrected 1: [method=corrected, schedule.delay=1]
+  Corrected 8: [method=corrected, schedule.delay=8]
+grid:
+  optim.lr: [5e-3, 1e-2]
+  seed: [0, 1, 2]
+tune: [optim.lr]
