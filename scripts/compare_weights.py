@@ -43,7 +43,7 @@ ON_BOTH_EXECUTORS = {
     **{
         f"method/{name}": f"{FCN} method={name}"
         for name in (
-            *("backprop", "critic", "delayed", "dfa", "dni", "frozen"),
+            *("backprop", "corrected", "critic", "delayed", "dfa", "dni", "frozen"),
             *("local", "sg_prop", "sobolev", "sparse", "unlocked"),
         )
     },
@@ -65,6 +65,7 @@ RUNS = {
     "method/dni-eager": f"{FCN} executor.graphs=false",
     "method/unlocked-sparse": f"{FCN} method=unlocked method.p=0.5",
     "method/recurrent-truncated": f"{RNN} method.synthetic=false",
+    "model/hf": "+experiment=tiny_llama data.path=narrow.txt data.context=16",
     "model/cnn": "model=cnn model.channels=8",
     "model/plain_cnn": "model=plain_cnn model.layers=5 model.width=4",
     "model/rnn-lstm": RNN,
@@ -105,7 +106,12 @@ def train_all(tree: Path, names: list[str]) -> None:
     results: dict[str, Result] = {}
     for name in names:
         try:
-            summary = run(compose([*overrides(name), f"out_dir={len(results)}"]), progress=False, plot=False)
+            config = compose([*overrides(name), f"out_dir={len(results)}"])
+        except sg.UsageError as error:
+            results[name] = {"error": str(error), "is_unknown": True}
+            continue
+        try:
+            summary = run(config, progress=False, plot=False)
             graph_steps = summary["engine"]["executor"].get("graph_steps", "-")
             results[name] = {"weights": summary["weights_sha256"], "graph_steps": graph_steps}
         except Exception:
@@ -146,7 +152,8 @@ def report(labels: list[str], first: dict[str, Result], second: dict[str, Result
     """Prints the table. Whether every run gave the same weights."""
     table = Table("run", *labels, "graph steps", "result", box=None)
     same = 0
-    for name in first:
+    new = [name for name in first if "is_unknown" in first[name] and "weights" in second[name]]
+    for name in (name for name in first if name not in new):
         pair = first[name], second[name]
         verdict = "same" if pair[0].get("weights") == pair[1].get("weights") else "DIFFERENT"
         for label, result in zip(labels, pair, strict=True):
@@ -157,8 +164,10 @@ def report(labels: list[str], first: dict[str, Result], second: dict[str, Result
         graph_steps = " / ".join(str(result.get("graph_steps", "-")) for result in pair)
         table.add_row(name, *(result.get("weights", "-")[:12] for result in pair), graph_steps, verdict)
     Console(width=120, markup=False).print(table)
-    print(f"{same} of {len(first)} runs have the same weights.")
-    return same == len(first)
+    if new:
+        print(f"{labels[0]} lacks the options of: {', '.join(new)}.")
+    print(f"{same} of {len(first) - len(new)} runs have the same weights.")
+    return same == len(first) - len(new) > 0
 
 
 def main(arguments: list[str]) -> int:

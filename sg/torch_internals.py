@@ -114,6 +114,34 @@ def _try_adam() -> bool:
 DIRECT_ADAM = Feature("call Adam's kernel directly", _try_adam)
 
 
+# One call for a list of tensors
+
+_foreach = {
+    "norm": _find("torch:_foreach_norm"),
+    "mul": _find("torch:_foreach_mul"),
+    "add_": _find("torch:_foreach_add_"),
+    "zero_": _find("torch:_foreach_zero_"),
+}
+
+
+def _try_foreach() -> bool:
+    tensors = _foreach["mul"]([_ones(4)], _ones())
+    _foreach["zero_"](tensors)
+    _foreach["add_"](tensors, [_ones(4)], alpha=2)
+    return _foreach["norm"](tensors)[0].item() == 4
+
+
+FOREACH = Feature("work on a list of tensors in one call", _try_foreach)
+
+
+def for_each(method: str, tensors: Sequence[Tensor], *others: Any, **keywords: Any) -> Sequence[Tensor]:
+    """A method of each tensor. Of `others`, a list has an entry for each."""
+    if not FOREACH.obstacle:
+        return _foreach[method](tensors, *others, **keywords)
+    columns = [other if isinstance(other, list) else [other] * len(tensors) for other in others]
+    return [getattr(Tensor, method)(*row, **keywords) for row in zip(tensors, *columns, strict=True)]
+
+
 # oneDNN
 
 _linear_pointwise = _find("torch:ops.mkldnn._linear_pointwise")
@@ -369,4 +397,4 @@ def recompile_for_new_hooks() -> None:
 
 def fallbacks() -> list[str]:
     """Why each of the engine's fast paths that this PyTorch lacks is not taken."""
-    return [feature.obstacle for feature in (DIRECT_ADAM, ONEDNN, CPU_GRAPHS) if feature.obstacle]
+    return [feature.obstacle for feature in (DIRECT_ADAM, FOREACH, ONEDNN, CPU_GRAPHS) if feature.obstacle]

@@ -40,4 +40,6 @@ def test_the_runs_cover_every_built_in_option(group):
     files = ["config", *(word.replace("=", "/") for word in words if word.startswith("experiment="))]
     chosen_in_files = "".join((PROJECT / f"conf/{file}.yaml").read_text() for file in files)
     for option in (PROJECT / "conf" / group).glob("*.yaml"):
+        if option.stem == "finetune_distilgpt2":  # it needs a download, and takes minutes
+            continue
         assert f"{group}={option.stem}" in words or f"{group}: {option.stem}\n" in chosen_in_files

@@ -89,7 +89,7 @@ def in_own_loop():
 
 
 SET_UPS = {
-    "adam": in_engine,
+    "adam": partial(in_engine, clip=0.1, accumulate=2),
     "adamw": partial(in_engine, optimizer=torch.optim.AdamW, loss=nn.CrossEntropyLoss(reduction="sum")),
     "paused": partial(in_engine, hooked=True),
     "decouple": in_own_loop,

@@ -27,7 +27,7 @@ class PredictorGradient(Tensor):
         # The norms keep the class until `clip_grad_norm_` stacks them.
         if name in ("linalg_vector_norm", "to") and not result.ndim:
             return result.as_subclass(cls)
-        if name == "_foreach_norm":
+        if name.endswith("foreach_norm"):
             return [
                 norm.as_subclass(cls) if type(each) is cls else norm
                 for each, norm in zip(args[0], result, strict=True)

@@ -136,7 +136,7 @@ CHANGES: list[ConfigEdit] = [
     ),
     Added("predictor/critic", "share_readout", old=False, new=None),
     Changed("method/local", "share_readout", old=False, new=None, in_python=True),
-    Added("method/dni", "refresh", old=1, new=1),
+    *(Added(f"method/{name}", "refresh", old=1, new=1) for name in ("dni", "sg_prop", "sparse", "unlocked")),
 ]
 
 

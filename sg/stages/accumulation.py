@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from sg.torch_internals import for_each
+
 
 class Arrivals(NamedTuple):
     """The host's share of what one operation did to an accumulator, which a CUDA graph does not repeat."""
@@ -36,7 +38,7 @@ class Accumulator:
                 self._sums[index] = torch.zeros_like(given[index])
         if given:
             sums = [self._sums[index] for index in given]
-            torch._foreach_add_(sums, list(given.values()), alpha=1 / self._batches)
+            for_each("add_", sums, list(given.values()), alpha=1 / self._batches)
         self.arrivals = self.arrivals._replace(parameters=self.arrivals.parameters.union(given))
 
     def end_batch(self, norm: Tensor | None = None) -> None:
@@ -67,7 +69,7 @@ class Accumulator:
 
     def clear(self) -> None:
         if self._reached:
-            torch._foreach_zero_([self._sums[index] for index in self._reached])
+            for_each("zero_", [self._sums[index] for index in self._reached])
         self._reached, self._count = set(), 0
 
     def state_dict(self) -> dict[str, Any]:

@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from sg.torch_internals import for_each
+
 _EPSILON = 1e-6
 
 
@@ -15,9 +17,9 @@ def total_norm(gradients: Sequence[Tensor | None], on_gpu: bool) -> Tensor | flo
     dense = [each.coalesce().values() if each.is_sparse else each for each in gradients if each is not None]
     if not dense:
         return None
-    norms = torch._foreach_norm(dense)
+    norms = for_each("norm", dense)
     if on_gpu:
-        return torch.linalg.vector_norm(torch.stack(norms))
+        return torch.linalg.vector_norm(torch.stack(list(norms)))
     numbers: list[Any] = [each.tolist() for each in norms]  # unlike item, tolist keeps the GIL
     return math.hypot(*numbers)
 
@@ -35,5 +37,5 @@ def clipped(
         return gradients
     else:
         factor = torch.scalar_tensor(limit / (norm + _EPSILON), dtype=present[0].dtype)
-    products = iter(torch._foreach_mul(present, factor))
+    products = iter(for_each("mul", present, factor))
     return [None if each is None else next(products) for each in gradients]

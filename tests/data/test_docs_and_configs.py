@@ -24,6 +24,9 @@ def test_a_config_lists_every_argument_with_its_default(path):
     expected = {p.name: "???" if p.default is p.empty else p.default for p in parameters}
     if path.parent.name == "model":
         del expected["input_shape"], expected["num_outputs"]
+        expected.pop("tokenizer", None)  # the data's
+        if "config" in expected:
+            expected["config"] = {}  # a mapping, so that overrides can add to it
     assert config == expected
 
 

@@ -2,17 +2,20 @@
 
 import os
 import signal
-from itertools import count
+from functools import cache
 
 import torch
 import torch.nn.functional as F
 
-_calls = count()
+# It counts batches, not calls, since set-up and the critics call the loss too.
+_seen = cache(len)
 
 
 def loss(output, labels):
     """Sends its own process the signal that $SABOTAGE names, in mid-training, before any restart."""
     armed = "SABOTAGE" in os.environ and os.environ.get("TORCHELASTIC_RESTART_COUNT", "0") == "0"
-    if armed and torch.is_grad_enabled() and next(_calls) == 14:
+    if armed and torch.is_grad_enabled():
+        _seen(tuple(labels.tolist()))
+    if armed and _seen.cache_info().currsize == 14:
         os.kill(os.getpid(), getattr(signal, os.environ.pop("SABOTAGE")))
     return F.cross_entropy(output, labels)

@@ -106,7 +106,7 @@ def own_loop(model, data, loss, cuts=("0", "1"), factor=1.0, **options):
     loss = copy.deepcopy(loss)
     net = sg.decouple(copy.deepcopy(model), list(cuts), example=data[0][0], loss=loss, **options)
     own = list(loss.parameters()) if isinstance(loss, nn.Module) else []
-    optimizer = torch.optim.SGD([*net.parameters(), *own], lr=RATE / factor)
+    optimizer = torch.optim.SGD([*net.parameters(), *own], lr=RATE / abs(factor))
     for inputs, labels in data:
         optimizer.zero_grad()
         with net.conditioned_on(labels):

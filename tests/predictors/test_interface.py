@@ -101,7 +101,7 @@ def test_the_agreement_is_measured_and_a_useless_gradient_is_named(caplog):
     engine_for(network(), data, loss, cuts=["1"]).run(data[:1] * 200)
     assert not caplog.text
     net = own_loop(network(), data[:1], loss, ["1"], factor=-2.0, predictor=Constant)
-    assert net.agreement()["cut/1/target_cosine"] == pytest.approx(-expected["cut/1/cosine"])
+    assert net.agreement()["cut/1/target_cosine"] == pytest.approx(expected["cut/1/cosine"])
 
 
 def after_backward(**options):

@@ -29,13 +29,26 @@ class Stateful(nn.Module):
         return x[:, self.order] * min(1, (1 + self.steps) / 50) / self.anneal.temperature
 
 
+class Annealed(nn.Module):
+    """Python state with no draws, which ranks allow."""
+
+    def __init__(self):
+        super().__init__()
+        self.temperature = 1.0
+
+    def forward(self, x):
+        if self.training and torch.is_grad_enabled():
+            self.temperature *= 0.99
+        return x / self.temperature
+
+
 class Scaled(nn.Module):
     def forward(self, x):
         return x * SCALE
 
 
 def network(kind="plain"):
-    middle = Stateful() if kind == "stateful" else Scaled()
+    middle = {"stateful": Stateful, "annealed": Annealed}.get(kind, Scaled)()
     if kind == "hidden":
         calls = count(1)
         middle.register_forward_hook(

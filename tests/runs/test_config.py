@@ -167,7 +167,7 @@ def test_a_cut_with_dots_in_its_name_gets_its_predictor():
 
 def test_built_in_files_list_every_argument():
     """Keys are checked against these files, so an argument that is missing there cannot be set."""
-    supplied = {"input_shape", "num_outputs", "predictor"}
+    supplied = {"input_shape", "num_outputs", "predictor", "tokenizer"}
     mismatches = {}
     for group in set(COMPONENTS) - {"optim"}:
         for file in (BUILT_IN / group).glob("*.yaml"):

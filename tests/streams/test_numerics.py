@@ -11,7 +11,8 @@ from torch.nn.utils.rnn import pack_padded_sequence
 from sg.cuda_numerics import repeatable_cudnn
 from sg.partition.crossings import ancestors
 from sg.predictors import Site
-from sg.predictors.critic import Critic, repeatable_pool
+from sg.predictors.critic import Critic
+from sg.predictors.head import repeatable_pool
 from sg.stages.part import Settings
 from tests.streams.cases import batches, build, plain
 

@@ -27,7 +27,7 @@ from tests.streams.simulated import Fault, SimulatedGPU, SimulatedStreams
 @pytest.mark.parametrize("path", METHOD_FILES, ids=lambda path: path.stem)
 def test_every_method_gives_the_serial_result(path):
     method, executor = method_from(path), SimulatedStreams(SimulatedGPU(seed=path.stem))
-    described = assert_serial_result(executor, noisy, batches(8), jobs=[6, 2], method=method)
+    described = assert_serial_result(executor, noisy, batches(10), jobs=[8, 2], method=method)
     if not hasattr(method, "p"):  # those draw a new plan for each batch
         assert described["eager"] == {}
         assert executor.cuda.replays >= 3 * 3
@@ -198,4 +198,4 @@ def test_what_streams_cannot_do_is_refused():
 
 @pytest.mark.parametrize("free", [False, True])
 def test_auto_picks_streams_on_cuda(free):
-    assert isinstance(choose_executor("auto", torch.device("cuda"), (), [1.0], free), Streams)
+    assert isinstance(choose_executor("auto", torch.device("cuda"), (), [1.0], free, bool), Streams)
