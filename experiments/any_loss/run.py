@@ -6,7 +6,7 @@ python -m experiments.any_loss.run [--tasks llama ...] [--seeds 0 1 2] [--split 
 import argparse
 import math
 from functools import partial
-from statistics import fmean, stdev
+from statistics import fmean
 
 import torch
 from torch import Tensor
@@ -30,6 +30,7 @@ METHODS = {
     "backprop": sg.methods.Backprop,
     "default": sg.methods.DNI,
     "unmatched": partial(sg.methods.DNI, Unmatched),
+    "corrected": sg.methods.Corrected,
 }
 
 
@@ -70,23 +71,17 @@ def main() -> None:
     parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
     parser.add_argument("--split", choices=["val", "test"], default="test")
     options = parser.parse_args()
-    print(
-        "| Task | Frozen | Backprop | Default | Without matching | Gap closed | By seed | Without matching |"
-    )
-    print("|---|---:|---:|---:|---:|---:|---|---:|")
+    print("| Task | Frozen | Backprop | Default | By seed | Without matching | Corrected |")
+    print("|---|---:|---:|---:|---|---:|---:|")
     for name in options.tasks:
-        scores = [
+        frozen, backprop, *others = (
             [trained_score(name, method, seed, options.split) for seed in options.seeds] for method in METHODS
-        ]
-        frozen, backprop, default, unmatched = map(fmean, scores)
-        cells = [f"{fmean(each):.4f}" + (f" ± {stdev(each):.4f}" if each[1:] else "") for each in scores]
-        by_seed = ", ".join(f"{each:.0%}" for each in map(share, scores[2], scores[0], scores[1]))
-        cells += [
-            f"{share(default, frozen, backprop):.0%}",
-            by_seed,
-            f"{share(unmatched, frozen, backprop):.0%}",
-        ]
-        print(f"| {name} | {' | '.join(cells)} |", flush=True)
+        )
+        ends = fmean(frozen), fmean(backprop)
+        shares = [f"{share(fmean(each), *ends):.0%}" for each in others]
+        by_seed = ", ".join(f"{each:.0%}" for each in map(share, others[0], frozen, backprop))
+        cells = [name, *(f"{each:.3f}" for each in ends), shares[0], by_seed, *shares[1:]]
+        print(f"| {' | '.join(cells)} |", flush=True)
 
 
 if __name__ == "__main__":

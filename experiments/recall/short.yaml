@@ -1,6 +1,8 @@
 # Associative recall over a cut between two transformer blocks.
 overrides:
   - data=recall
+  - data.pairs=4
+  - data.symbols=8
   - model=gpt
   - model.blocks=2
   - model.width=32
@@ -9,7 +11,7 @@ overrides:
   - optim=muon
   - train.clip=1.0
   - train.batch_size=32
-  - train.steps=1500
+  - train.steps=2000
   - train.eval_every=250
   - train.kernels=default
   - lr_schedule.kind=cosine

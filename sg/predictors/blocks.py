@@ -10,6 +10,7 @@ from sg.predictors.site import Site
 
 CONVOLUTIONS = {3: nn.Conv1d, 4: nn.Conv2d, 5: nn.Conv3d}
 _CODE_WIDTH, _HEAD_WIDTH = 64, 16
+_SLOW_GAIN = 0.25
 
 
 def sinusoids(values: Tensor, shortest: float = 1.0, longest: float = 1000.0) -> Tensor:
@@ -19,6 +20,23 @@ def sinusoids(values: Tensor, shortest: float = 1.0, longest: float = 1000.0) ->
     )
     angles = values.unsqueeze(-1) / scales
     return torch.cat([angles.sin(), angles.cos()], -1)
+
+
+class SlowLinear(nn.Linear):
+    """Its weights are stored larger than they act, so that Adam's steps change it less."""
+
+    def forward(self, features: Tensor) -> Tensor:
+        return super().forward(features) * _SLOW_GAIN
+
+
+@torch.no_grad()
+def slow_down(module: nn.Module) -> None:
+    """Make its linear layers slow ones that compute the same."""
+    for layer in module.modules():
+        if type(layer) is nn.Linear:
+            layer.__class__ = SlowLinear
+            for parameter in layer.parameters():
+                parameter.div_(_SLOW_GAIN)
 
 
 class Positions(nn.Module):

@@ -16,6 +16,10 @@ from sg.predictors.objective import NO_HEAD
 from sg.predictors.outputs import Output
 from sg.predictors.site import Site
 
+# A coarse map's target depends on much that a head cannot see, and that noise would drown its own loss.
+_MAP_MATCHING = 0.03
+_INVARIANCE_TOLERANCE = 0.05
+
 
 class Critic(Head, Predictor):
     """A small stand-in for the rest of the model. Its prediction is the gradient of the loss of its output.
@@ -111,10 +115,13 @@ class Critic(Head, Predictor):
 
     def error_weight(self, activation: Tensor) -> Tensor | float:
         """The gradient through a norm grows as the activation shrinks. This undoes that."""
+        weight = _MAP_MATCHING if self.subpixels else 1.0
         if self.norm is None:
-            return 1.0
-        axes = [1 if self.target and self.is_map else -1] if self.per_token else range(1, activation.ndim)
-        return activation.square().mean(tuple(axes), keepdim=True)
+            return weight
+        if self.subpixels or not self.per_token:
+            squares = activation.square().mean(tuple(range(1, activation.ndim)), keepdim=True)
+            return weight * squares if self.subpixels else squares
+        return activation.square().mean(1 if self.target and self.is_map else -1, keepdim=True)
 
     def _features(self, activation: Tensor, context: Context) -> list[Tensor]:
         if self.is_plain:
@@ -144,11 +151,28 @@ class Critic(Head, Predictor):
         if found[0] is not None:
             found[0] = self.read_back(found[0])
         errors = [(each, error) for each, error in zip(features, found, strict=True) if error is not None]
-        if curved:
-            return value, errors
-        return _with_gradient(
-            value, torch.stack([(each * error).sum() for each, error in errors]).sum()
-        ), errors
+        if not curved:
+            value = _with_gradient(value, torch.stack([(each * error).sum() for each, error in errors]).sum())
+        if not (context.loss.has_plain_labels or self.shares_readout):
+            penalty = sum(_size_penalty(each, error.detach()) for each, error in errors)
+            value = _with_gradient(value, value + penalty)
+        return value, errors
+
+
+def _size_penalty(rows: Tensor, gradient: Tensor) -> Tensor:
+    """Each row's mean square times a row's weight in the loss, if that ignores its offset or its length.
+
+    Such a loss may not hold a head's output in bounds: a policy gradient, whose actions the head did not
+    draw, falls for ever as the logits grow. Any other loss sets the output's size itself.
+    """
+
+    def cancels(terms: Tensor) -> Tensor:
+        return terms.sum(-1).norm() < _INVARIANCE_TOLERANCE * terms.norm()
+
+    is_free = cancels(gradient) | cancels(gradient * rows.detach())
+    counted = gradient.ne(0).any(-1)
+    weight = gradient.norm() / counted.sum(dtype=gradient.dtype).clamp_min(1).sqrt()
+    return (rows.square().mean(-1) * counted).sum() * (weight * is_free)
 
 
 def _with_gradient(value: Tensor, surrogate: Tensor) -> Tensor:

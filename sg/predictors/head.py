@@ -3,6 +3,8 @@
 import copy
 import math
 from collections.abc import Sequence
+from functools import partial
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -11,7 +13,7 @@ from torch import Tensor, nn
 
 from sg.errors import UsageError
 from sg.predictors.base import Context
-from sg.predictors.blocks import Lookup
+from sg.predictors.blocks import CONVOLUTIONS, Lookup, slow_down
 from sg.predictors.outputs import Output
 from sg.predictors.site import Site
 
@@ -21,6 +23,9 @@ _POOLS: dict[int, type[nn.Module]] = {
     5: nn.AdaptiveAvgPool3d,
 }
 
+_MOST_SUBPIXELS = 4
+"""Along an axis. A finer output is interpolated from those."""
+
 
 class Head(nn.Module):
     """A linear layer plus one with a hidden layer, on the activation's features for each row of `output`."""
@@ -28,6 +33,8 @@ class Head(nn.Module):
     # These defaults also serve a head that 0.1.0 pickled.
     target: Output | None = None
     shares_readout = False
+    subpixels: Sequence[int] = ()
+    """For a head from a map to a finer one: how many outputs each position gives along each axis."""
     readout: Tensor
 
     def __init__(self, site: Site, output: Output, hidden: int, grid: int, share_readout: bool) -> None:
@@ -43,15 +50,32 @@ class Head(nn.Module):
                 raise UsageError("share_readout needs a model that ends in a linear layer over the classes.")
             outputs = site.readout.shape[1]
         # A regression target may depend on the activation's size, which a norm would hide.
-        self.norm = nn.LayerNorm(width, elementwise_affine=False) if site.normalizes and width > 2 else None
-        self.direct = nn.Linear(width, outputs)
-        self.deep = None
-        if hidden:
-            self.deep = nn.Sequential(nn.Linear(width, hidden), nn.ReLU(), nn.Linear(hidden, outputs))
+        self.norm: nn.Module | None = None
+        if site.normalizes and width > 2:
+            self.norm = nn.LayerNorm(width, elementwise_affine=False)
+        first: Any = nn.Linear
+        second: Any = nn.Linear
+        if not share_readout and (subpixels := _subpixels(site, output)):
+            # A head that blurs its output teaches the stage to drop the detail that the model needs.
+            self.subpixels = subpixels
+            convolution = CONVOLUTIONS[len(site.shape)]
+            first, second = (
+                partial(convolution, kernel_size=3, padding=1),
+                partial(convolution, kernel_size=1),
+            )
+            outputs, hidden = outputs * math.prod(self.subpixels), math.ceil(hidden / 4)
+            self.norm = self.norm and nn.GroupNorm(1, width, affine=False)
+        self.direct = first(width, outputs)
+        self.deep = (
+            nn.Sequential(first(width, hidden), nn.ReLU(), second(hidden, outputs)) if hidden else None
+        )
         if output.layout == "attended":
             self.lookup = Lookup(width)
         if share_readout:
             self._share_readout(site)
+        if output.layout == "attended":
+            # At full speed its attention does the task alone, and leaves the stage nothing to learn.
+            slow_down(self)
 
     def _share_readout(self, site: Site) -> None:
         assert site.readout is not None
@@ -76,6 +100,8 @@ class Head(nn.Module):
         sizes = sizes_for(self.target, self.example_sizes, self._sizes(activation), context)
         if self.target.layout == "attended":
             return rows.view(len(activation), *sizes, -1)
+        if self.subpixels:
+            return _resized(_spread(rows, self.subpixels), sizes)
         return _resized(rows.view(len(activation), *self._sizes(activation), -1), sizes)
 
     def read_out(self, features: Tensor) -> Tensor:
@@ -94,7 +120,9 @@ class Head(nn.Module):
         return tuple(activation.shape[2:] if self.is_map else activation.shape[1:-1])
 
     def _summary(self, activation: Tensor, context: Context) -> Tensor:
-        """One row of features for each row of the output."""
+        """One row of features for each row of the output, or the map itself for convolutions."""
+        if self.subpixels:
+            return activation
         if self.pool is not None:
             pooled = self.pool(activation) if activation.is_cpu else repeatable_pool(activation, self.cells)
             return rearrange(pooled, "batch ... -> batch (...)")
@@ -139,6 +167,26 @@ def fixed_rows(site: Site, output: Output, activation: Tensor, context: Context)
     return (
         numbers.to(torch.promote_types(activation.dtype, torch.float32)).sin_().view(shape).requires_grad_()
     )
+
+
+def _subpixels(site: Site, output: Output) -> list[int]:
+    """Empty unless the output is a finer map than the activation."""
+    sizes = output.positions(output.shape)
+    if not (site.is_map and output.layout == "aligned" and len(sizes) == len(site.positions)):
+        return []
+    counts = [
+        min(max(size // own, 1), _MOST_SUBPIXELS) for size, own in zip(sizes, site.positions, strict=True)
+    ]
+    return counts if max(counts) > 1 else []
+
+
+def _spread(maps: Tensor, subpixels: Sequence[int]) -> Tensor:
+    """A pixel shuffle for any number of axes, with the features last."""
+    axes = range(len(subpixels))
+    inner, outer = (" ".join(f"{name}{axis}" for axis in axes) for name in ("sub", "place"))
+    joined = " ".join(f"(place{axis} sub{axis})" for axis in axes)
+    sizes = {f"sub{axis}": subpixels[axis] for axis in axes}
+    return rearrange(maps, f"batch (features {inner}) {outer} -> batch {joined} features", **sizes)
 
 
 def _resized(rows: Tensor, sizes: Sequence[int]) -> Tensor:

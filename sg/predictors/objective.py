@@ -113,6 +113,8 @@ class BatchLoss:
         self.labels, self.batch, self.copies = labels, batch_tensors(labels, inputs), copies
         self.weight: Tensor | None = None
         """How much one sample or token counts, as the first call of `differentiate` showed."""
+        self.has_plain_labels = True
+        """Whether the labels are a class or a target for each row of the first output."""
 
     def differentiate(
         self, outputs: Sequence[Output], rows: Sequence[Tensor], create_graph: bool = False
@@ -151,6 +153,7 @@ class BatchLoss:
         owners = [each for each in outputs for _ in range(each.parts)]
         own_loss = self.objective.own_loss
         labels = self.labels if own_loss is None else own_loss.labels(self.batch)
+        self.has_plain_labels = any(_label_kinds(owners[0], finished[0], labels))
         weights = [
             term_weight(owner, result, gradient, labels)
             for owner, result, gradient in zip(owners, finished, gradients, strict=True)
@@ -174,9 +177,7 @@ def term_weight(output: Output, result: Tensor, gradient: Tensor, labels: Any) -
 
     gradient, rows = as_rows(gradient).to(dtype), as_rows(result)
     sizes = torch.linalg.vector_norm(gradient, dim=1)
-    is_tensor = isinstance(labels, Tensor)
-    is_target = is_tensor and labels.is_floating_point() and labels.numel() == result.numel()
-    is_class = is_tensor and not labels.is_floating_point() and labels.numel() == len(rows) < rows.numel()
+    is_target, is_class = _label_kinds(output, result, labels)
     if not (is_target or is_class):
         return sizes.norm() / sizes.count_nonzero().clamp_min(1).to(dtype).sqrt()
     # The steepest rows, which the loss counts if it counts any, and where rounding matters least.
@@ -191,6 +192,15 @@ def term_weight(output: Output, result: Tensor, gradient: Tensor, labels: Any) -
         plain = right if output.ending == "log_softmax" else rows.softmax(1) - right
     size = torch.linalg.vector_norm(plain.where(sizes.unsqueeze(1) != 0, 0))
     return sizes.norm() / size.where(size != 0, 1)
+
+
+def _label_kinds(output: Output, result: Tensor, labels: Any) -> tuple[bool, bool]:
+    """Whether the labels are a target for each number of `result`, and whether a class for each row."""
+    if not isinstance(labels, Tensor):
+        return False, False
+    if labels.is_floating_point():
+        return labels.numel() == result.numel(), False
+    return False, output.width > 1 and labels.numel() * output.width == result.numel()
 
 
 def _is_trained(tensor: Tensor) -> bool:

@@ -124,6 +124,13 @@ def head_output(head, activation, normalizes=True):
     return head.direct(rows) + head.deep(rows)
 
 
+def size_penalty(name, output, error):
+    """Under the losses with no plain labels, all of which ignore a row's offset or length."""
+    if name not in ("no labels", "tuple"):
+        return 0
+    return error.detach().norm() / len(output) ** 0.5 * output.square().mean(1).sum()
+
+
 def descend(modules, gradients):
     with torch.no_grad():
         for parameter, gradient in zip(modules.parameters(), gradients, strict=True):
@@ -139,7 +146,9 @@ def test_local_heads_descend_the_users_loss(name):
     for x, y in data:
         for layer, head in zip(model, heads, strict=False):
             x, both = layer(x), nn.ModuleList([layer, head])
-            value = copy.deepcopy(loss)(head_output(head, x, name not in ("soft", "huber")), y)
+            output = head_output(head, x, name not in ("soft", "huber"))
+            value = copy.deepcopy(loss)(output, y)
+            value = value + size_penalty(name, output, *grad(value, output, retain_graph=True))
             descend(both, grad(value, list(both.parameters())))
             x = x.detach()
         descend(last, grad(loss(model[2](x), y), list(last.parameters())))
@@ -170,7 +179,7 @@ def test_the_critic_follows_its_rule(name):
         )
         unit = (error.norm() / plain[counted].norm()).detach()
         distance = ((synthetic - target).square() * leaf.detach().square().mean(1, keepdim=True)).sum() / unit
-        descend(head, grad(distance + value, list(head.parameters())))
+        descend(head, grad(distance + value + size_penalty(name, output, error), list(head.parameters())))
         descend(model[:2], grad(hidden, list(model[:2].parameters()), synthetic.detach()))
         descend(last, update)
     engine.run(data)
@@ -386,3 +395,26 @@ def test_two_views_from_one_pass_share_a_head():
     )
     ours.run(views), whole.run(data)
     assert_same(ours.model.encoder, whole.model)
+
+
+def test_a_loss_that_sets_the_outputs_size_gets_no_penalty_on_it():
+    data = [(torch.randn(6, 5).double(), 9 + torch.randn(6, WIDTH).double()) for _ in range(3)]
+    in_tuples = [(x, (y,)) for x, y in data]
+    engine = engine_for(network(), in_tuples, lambda output, y: F.l1_loss(output, *y), methods.Local(), ["1"])
+    model, head = network(), copy.deepcopy(engine.stages[0].helpers["heads"].module[0])
+    both = nn.ModuleList([model[:2], head])
+    for x, y in data:
+        descend(both, grad(F.l1_loss(head_output(head, model[:2](x)), y), list(both.parameters())))
+    engine.run(in_tuples)
+    assert_same(engine.model[:2], model[:2])
+
+
+def test_a_head_on_a_coarse_map_gives_each_pixel_its_own_output():
+    inputs, labels = (torch.randn(3, 1, 4, 6).double(), torch.rand(3).double()), torch.randint(2, (3, 4, 6))
+    engine = engine_for(Timed(), [(inputs, labels)], F.cross_entropy, cuts=["first"])
+    head = engine.stages[0].helpers["predictor"].module.members[0]
+    leaf = engine.model.first(inputs[0]).detach().requires_grad_()
+    maps = F.layer_norm(leaf, leaf.shape[1:])
+    logits = F.pixel_shuffle(head.direct(maps) + head.deep(maps), 2)
+    (expected,) = grad(F.cross_entropy(logits, labels), leaf)
+    torch.testing.assert_close(engine.workers[0].estimate([leaf.detach()], labels, {})[0], expected)
