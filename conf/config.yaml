@@ -30,6 +30,8 @@ train:
   batch_size: 256
   clip: null  # the largest norm of an update's gradient
   accumulate: 1  # batches in an update, which uses their mean; a step is still one batch
+  codec: null  # in which activations and gradients cross the cuts: bf16, int8, or a class's dotted path
+  shard: null  # whether a rank holds only its own stages; null: for models of over 16M parameters
   precision: fp32
   kernels: auto
   log_every: 50

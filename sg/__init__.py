@@ -8,7 +8,7 @@ if TYPE_CHECKING:
     from sg.engine import Engine
     from sg.errors import LeakError, NonFiniteError, StageError, UsageError
     from sg.injection import Decoupled, GradientInjector, decouple
-    from sg.partition import Balanced, Every
+    from sg.partition import Balanced, Every, deferred
     from sg.partition.survey import survey
 
 __all__ = [
@@ -23,6 +23,7 @@ __all__ = [
     "UsageError",
     "data",
     "decouple",
+    "deferred",
     "engine",
     "methods",
     "models",
@@ -37,7 +38,7 @@ _HOMES = {
     "Engine": "engine",
     **dict.fromkeys(("LeakError", "NonFiniteError", "StageError", "UsageError"), "errors"),
     **dict.fromkeys(("Decoupled", "GradientInjector", "decouple"), "injection"),
-    **dict.fromkeys(("Balanced", "Every", "survey"), "partition"),
+    **dict.fromkeys(("Balanced", "Every", "deferred", "survey"), "partition"),
 }
 
 

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from sg import torch_internals
 from sg.injection.loss_scale import LossScale
 from sg.losses import Loss, default_loss, is_regression, labelled_share, main_output, task_loss
+from sg.methods.base import Worker
 from sg.operations import OperationCounter
 from sg.partition.probe import Trial, fresh_copy, trainable, untouched, whole_graph
 from sg.partition.sites import describe_sites
@@ -133,20 +134,38 @@ def _study_loss(
     return reading.value * float(labelled_share(labels)), objective
 
 
-def stage_costs(parts: Split, stages: Sequence[Stage], example: tuple[Any, Any]) -> list[float]:
-    """Roughly, each stage's floating-point operations in a forward pass, with those of its helpers."""
-    costs = []
-    value, finish = fresh_copy(example[0]), partial(stages[-1].task_loss, labels=example[1])
+def stage_costs(parts: Split, workers: Sequence[Worker], example: tuple[Any, Any]) -> list[float]:
+    """Roughly, a third of each stage's floating-point operations in a step, with those of its helpers."""
+    costs, stages = [], [worker.stage for worker in workers]
+    helpers = [part.module for stage in stages for part in stage.helpers.values()]
+    (value, labels), finish = fresh_copy(example), partial(stages[-1].task_loss, labels=example[1])
     with (
-        untouched(parts.model, stages[-1].loss, training=True),
+        untouched(parts.model, stages[-1].loss, *helpers, training=True),
         torch.enable_grad(),
         whole_graph(),
         parts.installed(),
     ):
-        for stage in stages:
+        for stage, worker in zip(stages, workers, strict=True):
             with OperationCounter() as counter:
-                value = detached(stage.submodel.run(value, finish, input_gradient=True).value)
-            positions = sum(math.prod(site.shape) // site.features for site in stage.sites)
-            weights = sum(each.numel() for part in stage.parts[1:] for each in part.learner.parameters)
-            costs.append(float(counter.total + 2 * positions * weights))
+                outcome = stage.submodel.run(value, finish, input_gradient=True)
+            value, activations = detached(outcome.value), detached(outcome.roots)
+            del outcome
+            costs.append(float(counter.total + _helper_cost(worker, activations, labels, value)))
     return costs
+
+
+def _helper_cost(worker: Worker, activations: Sequence[Tensor], labels: Any, value: Any) -> int:
+    """A prediction is counted as it runs, so a critic's backward pass and a shared readout are in it."""
+    stage = worker.stage
+    if worker.estimate is None or stage.is_last:
+        positions = sum(math.prod(site.shape) // site.features for site in stage.sites)
+        return (
+            2 * positions * sum(each.numel() for part in stage.parts[1:] for each in part.learner.parameters)
+        )
+    draws = {part: dict(part.uses_rng) for part in stage.parts}
+    with OperationCounter() as counter:
+        worker.estimate(activations, labels, stage.side_inputs(value))
+    for part, known in draws.items():  # what a training step draws is for that step to find out
+        part.uses_rng = known
+    # A predictor that gets targets is differentiated too. A local head's estimate is its whole step.
+    return counter.total if worker.sends_gradient else counter.total // 3

@@ -1,14 +1,15 @@
 """Compares each cut's synthetic gradient with the one that full backprop gives."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from sg.methods.base import Worker
+from sg.partition.paused import portable
 from sg.partition.probe import untouched
 from sg.partition.splitting import Split
 from sg.partition.submodel import Outcome
@@ -16,9 +17,25 @@ from sg.predictors.cut_predictor import agreement
 from sg.trees import detached, map_tensors
 
 
-def diagnose(parts: Split, workers: Sequence[Worker], value: Any, labels: Any) -> dict[str, float]:
-    if all(worker.estimate is None for worker in workers[:-1]):
-        return {}
+class Findings(NamedTuple):
+    measures: dict[str, float]
+    gradients: Sequence[Tensor | None]
+    """For the stage before."""
+    generator: Tensor
+
+
+def diagnose(
+    parts: Split,
+    workers: Sequence[Worker],
+    value: Any,
+    labels: Any,
+    generator: Tensor | None = None,
+    rest: Callable[[Any, Any, Tensor], Findings] | None = None,
+) -> Findings:
+    """`workers` may be a run of the stages. `rest` then diagnoses the later ones, on their ranks.
+
+    The state of the CPU's `generator` goes along, so that the draws are those of a single process.
+    """
     stages = [worker.stage for worker in workers]
     helpers = [part.module for stage in stages for part in stage.helpers.values()]
     finish = partial(stages[-1].task_loss, labels=stages[-1].moved(labels))
@@ -26,21 +43,28 @@ def diagnose(parts: Split, workers: Sequence[Worker], value: Any, labels: Any) -
         contexts.enter_context(parts.installed())
         contexts.enter_context(untouched(parts.model, stages[-1].loss, *helpers, training=True))
         contexts.enter_context(torch.enable_grad())
+        if generator is not None:
+            torch.set_rng_state(generator)
         outcomes, value = list[Outcome](), map_tensors(Tensor.clone, value)
         for stage in stages:
             with stage.part.settings.precision(stage.part.device):
                 outcomes.append(stage.submodel.run(stage.moved(value), finish, input_gradient=True))
             value = detached(outcomes[-1].value)
-        measures: dict[str, float] = {}
-        true: Sequence[Tensor | None] = [torch.ones_like(outcomes[-1].outputs["loss"])]
-        for worker, outcome, after in reversed([*zip(workers, outcomes, outcomes[1:], strict=False)]):
-            true = worker.stage.moved(_input_gradients(after, true))
-            if worker.estimate is not None:
+        if rest is None:
+            measures: dict[str, float] = {}
+            true: Sequence[Tensor | None] = [torch.ones_like(outcomes[-1].outputs["loss"])]
+        else:
+            measures, true, generator = rest(portable(value, stored=False), labels, torch.get_rng_state())
+            torch.set_rng_state(generator)
+        for worker, outcome in zip(reversed(workers), reversed(outcomes), strict=True):
+            true = worker.stage.moved(true)
+            if worker.estimate is not None and not worker.stage.is_last:
                 activations = detached(outcome.roots)
                 inputs = worker.stage.side_inputs(outcome.value)
                 synthetic = worker.estimate(activations, worker.stage.moved(labels), inputs)
                 measures = agreement(str(worker.stage.cut), synthetic, true) | measures
-    return measures
+            true = _input_gradients(outcome, true) if outcome.inputs else []
+        return Findings(measures, true, torch.get_rng_state())
 
 
 def _input_gradients(outcome: Outcome, arriving: Sequence[Tensor | None]) -> Sequence[Tensor | None]:

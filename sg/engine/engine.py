@@ -2,8 +2,9 @@
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import partial
+from pathlib import Path
 from typing import Any, Self
 
 import torch
@@ -11,9 +12,11 @@ from torch import nn
 
 from sg import torch_internals
 from sg.cuda_numerics import repeatable_cudnn
+from sg.engine import sharded_checkpoint
 from sg.engine.assembly import Heads, assemble, split_for, stage_costs
+from sg.engine.codecs import Codec, Compression, resolve_codec
 from sg.engine.diagnostics import diagnose
-from sg.engine.executors import Executor
+from sg.engine.executors import Distributed, Executor
 from sg.engine.executors.choice import choose_executor
 from sg.engine.feed import Feed
 from sg.engine.guard import Guard
@@ -22,7 +25,9 @@ from sg.engine.migration import FORMAT_VERSION, migrated
 from sg.engine.model_watch import ModelWatch
 from sg.engine.order import Order
 from sg.engine.overlap import Overlap
-from sg.engine.state import load_stages, stage_state
+from sg.engine.placement import keep_own_stages, to_meta, with_trial_values
+from sg.engine.shards import Shards
+from sg.engine.state import drop_moments, load_stages, stage_state
 from sg.engine.timeline import Timeline
 from sg.engine.traced_states import untraced
 from sg.errors import StageError, UsageError, unknown
@@ -36,10 +41,12 @@ from sg.optim.groups import Group, patterns, require_known_settings, settings_by
 from sg.optim.roles import hidden_matrices
 from sg.partition.chain import Chain
 from sg.partition.cutting import find_cuts, restored_on_failure
+from sg.partition.deferral import TrialValues, allocate, pending, require_unedited, seeds
 from sg.partition.placement import After, Every
 from sg.partition.probe import device_of, fresh_copy, in_mode
 from sg.predictors.monitor import Monitor
 from sg.python_state.reach import Unwatchable
+from sg.randomness import global_states, set_global_states
 from sg.stages.learner import OptimizerFactory
 from sg.stages.part import Settings, gathered
 from sg.stages.rates import NO_RATE
@@ -53,7 +60,8 @@ class Engine(Unwatchable):
 
     `example` is one batch, (inputs, labels). `loss(output, labels)` returns a mean or a sum. `optimizer` is
     called once for each stage and predictor, and `lr_schedule(step)` multiplies its rate. `delay` is how many
-    batches late a predictor learns. The result depends on the arguments and the seed, never on the executor.
+    batches late a predictor learns. `codec` compresses what crosses the cuts. The result depends on the
+    arguments and the seed, never on the executor. Each rank holds only its stages of a deferred model.
     """
 
     def __init__(
@@ -71,6 +79,7 @@ class Engine(Unwatchable):
         clip: float | None = None,
         accumulate: int = 1,
         delay: int = 1,
+        codec: str | Codec | None = None,
         free_running: bool | Sequence[str] = False,
         executor: str | Executor = "auto",
         device: str | torch.device | None = None,
@@ -93,6 +102,16 @@ class Engine(Unwatchable):
             after = [str(index) for index in range(len(model) - 1)] if after is None else after
         self.method = method or DNI()
         self.device = device_of(model) if device is None else torch.device(device)
+        self._codec = None if codec is None else resolve_codec(codec)
+        executor = Distributed() if executor == "distributed" else executor
+        self.is_sharded = bool(pending(model)) and isinstance(executor, Executor) and executor.ranks > 1
+        """Whether this rank has memory only for its own stages."""
+        trial_values = TrialValues(self.device)
+        require_unedited(pending(model))
+        if self.is_sharded:
+            trial_values.fill(pending(model))
+        else:
+            allocate(pending(model), self.device)
         self.model = model.to(self.device) if model.training else model.to(self.device).train()
         self.delay, self.seed, self.step = delay, seed, 0
         if self.device.type == "cpu":
@@ -141,6 +160,9 @@ class Engine(Unwatchable):
                 f"{type(self.method).__name__} with these settings needs every stage on every batch."
             )
         self._heads_use_loss, self._monitor = True, Monitor()
+        generators = global_states()
+        if self.is_sharded:
+            with_trial_values(self.stages, trial_values)
         self._make_workers()
         if lr_schedule and not all(part.learner.has_rate for stage in self.stages for part in stage.parts):
             raise UsageError(NO_RATE)
@@ -150,14 +172,21 @@ class Engine(Unwatchable):
         self._watch = ModelWatch(model)
         self._rates: dict[int, float] = {}
         steady = self._plan_for(PlanContext(len(self.stages), delay, 2**40, seed, clips=clip is not None))
-        costs = stage_costs(self._split, self.stages, self._example)
+        costs = stage_costs(self._split, self.workers, self._example)
         self.executor = choose_executor(
             executor, self.device, steady, costs, self.order.free, self._needs_lock_step
         )
         self.executor.prepare(costs, self._deciding_settings(steady))
+        self.executor.is_sharded, self._settings.replica = self.is_sharded, self.executor.replica
+        self._shards = Shards(self.executor)
+        if self.is_sharded:
+            set_global_states(generators)
+            self._keep_own_stages()
         self._attach()
-        if self.executor.ranks > 1:
-            self.load_state_dict(self.state_dict())  # so that all start from the weights of rank 0
+        if self.is_sharded:
+            self.executor.all_gather("finish building")
+        elif self.executor.ranks > 1:  # so that all start from the weights of rank 0
+            self.load_state_dict(self._header() | self._whole_state())
 
     @property
     def injectors(self) -> dict[str, GradientInjector]:
@@ -178,6 +207,16 @@ class Engine(Unwatchable):
         the engine.
         """
         self._require_whole()
+        with self._shards.running() if self._answers_calls else nullcontext():
+            return self._run(batches, steps, stop, on_step)
+
+    def _run(
+        self,
+        batches: Iterable[Any],
+        steps: int | None,
+        stop: Callable[[], bool] | None,
+        on_step: StepWatcher | None,
+    ) -> dict[str, list[float]]:
         self._watch.ready_to_train()
         if self._split.is_outdated():
             self._split_again()
@@ -190,6 +229,7 @@ class Engine(Unwatchable):
         feed = Feed(
             iter(batches), schedule, self.stages, end, stop, self.order.admit, self._rate_at, self._rates
         )
+        feed.replicas = self.executor.replicas
         job = Job(
             self.workers,
             self._mailbox,
@@ -201,6 +241,7 @@ class Engine(Unwatchable):
             self.order.decides,
             self.timeline,
             on_step,
+            None if self._codec is None else Compression(self._codec, self._split.boundaries),
         )
         self._failed = True
         with (
@@ -212,7 +253,7 @@ class Engine(Unwatchable):
         self.step = schedule.step
         results = job.results()
         self._monitor.observe_metrics(self.cuts, results)
-        job.require_finite_weights(range(len(self.stages)), self.step)
+        job.require_finite_weights(self._shards.own, self.step)
         self._failed = False
         if feed.error is not None:
             raise feed.error
@@ -220,31 +261,54 @@ class Engine(Unwatchable):
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:
-        """Eval mode, no gradients, and the engine's precision."""
+        """The whole model on this rank, in eval mode, with no gradients and the engine's precision."""
         self.executor.refresh()
         with (
+            self._shards.gathered() if self.is_sharded else nullcontext(),
             in_mode(self.model, training=False),
-            torch.no_grad(),
-            self._settings.precision(self.device),
-            repeatable_cudnn(self.device, allow_tf32=self._settings.bf16),
+            self._inference(),
             gathered([stage.part for stage in self.stages]),
         ):
             yield
 
+    @contextmanager
+    def predicting(self) -> Iterator[Callable[[Any], Any]]:
+        """Like `evaluating`, but yields a function from inputs to output, and gathers no sharded model."""
+        if self.is_sharded and not self._shards.is_gathered:
+            with self._inference():
+                yield self._shards.forward
+        else:
+            with self.evaluating():
+                yield lambda inputs: call_with(self.model, self.stages[0].moved(inputs))
+
     def predict(self, inputs: Any) -> Any:
         """The model's output, in eval mode."""
-        with self.evaluating():
-            return call_with(self.model, self.stages[0].moved(inputs))
+        with self.predicting() as forward:
+            return forward(inputs)
 
     def diagnose(self, inputs: Any, labels: Any) -> dict[str, float]:
         """Each cut's synthetic gradient against full backprop's on one batch. Training is not affected."""
+        if all(worker.estimate is None for worker in self.workers[:-1]):
+            return {}
+        if self.is_sharded:
+            return self._shards.diagnose(inputs, labels)
         with self.executor.exclusive_access(), repeatable_cudnn(self.device, allow_tf32=self._settings.bf16):
-            return diagnose(self._split, self.workers, inputs, labels)
+            return diagnose(self._split, self.workers, inputs, labels).measures
 
     def gauges(self) -> dict[str, float]:
         if any(worker.gauges() for worker in self.workers):
+            if self.is_sharded:
+                return self._shards.gauges()
             self.executor.refresh()
         return {name: value for worker in self.workers for name, value in worker.gauges().items()}
+
+    def model_entries(self, names: Iterable[str]) -> Iterator[tuple[str, Any]]:
+        """The current values of these entries of the model's `state_dict`. Shards send one at a time."""
+        if self.is_sharded:
+            return self._shards.entries(names)
+        self.executor.refresh()
+        state = self.model.state_dict()
+        return ((name, state[name]) for name in names)
 
     def describe(self) -> dict[str, Any]:
         return {
@@ -265,49 +329,121 @@ class Engine(Unwatchable):
         }
 
     def state_dict(self) -> dict[str, Any]:
-        """All that a run needs to go on exactly. Like a module's, it shares the live tensors."""
+        """All that a run needs to go on exactly, on this rank. Like a module's, it shares live tensors."""
         self._require_whole()
-        self.executor.refresh(everything=True)
-        return {
-            "format_version": FORMAT_VERSION,
-            "step": self.step,
-            "cuts": self.cuts,
-            "model": self.model.state_dict(),
-            "stages": [stage_state(worker, self._mailbox) for worker in self.workers],
-            "order": self.order.taken,
-            "heads_use_loss": self._heads_use_loss,
-            "settings": self._identity(),
-        }
+        if not self._answers_calls:
+            return self._header() | self._whole_state()
+        first, *others = map(self._shards.state, range(self.executor.replicas))
+        return self._header() | first | ({"other_replicas": others} if others else {})
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """With several ranks, all call this and load the state that rank 0 gives; the others may give {}."""
         stored = self.executor.broadcast_state(state)
         state = migrated(stored)
-        if (state["cuts"], state["settings"]) != (self.cuts, self._identity()):
-            raise UsageError(
-                f"The state was saved with cuts {state['cuts']} and {state['settings']}, "
-                f"but this engine has {self.cuts} and {self._identity()}."
+        with self._loading(state):
+            if stored["format_version"] == 1 and self._split.paused is not None:
+                if self.is_sharded:
+                    raise UsageError(
+                        "Load this state of 0.1.0 into a plainly built model (train.shard=false)."
+                    )
+                state = untraced(state, self._split, self.stages, self._example)
+            if self.executor.replica and "other_replicas" in state:
+                state = state["other_replicas"][self.executor.replica - 1]
+            if self.is_sharded:
+                self._mailbox = self._shards.load_own(state)
+            else:
+                self.model.load_state_dict(state["model"])
+                self._mailbox = load_stages(self.workers, state["stages"])
+
+    def save(self, folder: str | Path) -> None:
+        """Write the state with `torch.distributed.checkpoint`. Every rank calls this, for its own stages."""
+        self._require_whole()
+        with self.executor.together():
+            sharded_checkpoint.save(
+                self.executor, folder, self._header(), self._shards.own, self._shards.shard
             )
-        if state["heads_use_loss"] != self._heads_use_loss:
-            self._swap_heads()
-        if stored["format_version"] == 1 and self._split.paused is not None:
-            state = untraced(state, self._split, self.stages, self._example)
-        self._failed = True
-        self.model.load_state_dict(state["model"])
-        self._mailbox = load_stages(self.workers, state["stages"])
-        self.step, self.order.taken = state["step"], list(state["order"])
-        self._rates = {}
-        self._attach()
-        self._failed = False
+
+    def load(self, folder: str | Path) -> None:
+        """What `save` wrote, on any number of ranks. Every rank calls this, and reads only its own stages."""
+        self.executor.recover()
+        with self.executor.together():
+            folder, index = sharded_checkpoint.shared_index(self.executor, folder)
+        with self._loading(migrated(index["state"]), own_only=True), self.executor.together():
+            self._mailbox = {}
+            for stage in self._shards.own:
+                drop_moments(self.stages[stage])
+                shard = sharded_checkpoint.load_shard(self.executor, folder, index, stage)
+                self._mailbox |= self._shards.load(stage, shard, copy=False)
+                del shard
 
     def close(self) -> None:
         self.executor.close()
+        if self.is_sharded:
+            to_meta(self.model)
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    @property
+    def _answers_calls(self) -> bool:
+        """Whether the ranks read each other's stages through `Shards`."""
+        return self.is_sharded or self.executor.replicas > 1
+
+    @contextmanager
+    def _inference(self) -> Iterator[None]:
+        with (
+            torch.no_grad(),
+            self._settings.precision(self.device),
+            repeatable_cudnn(self.device, allow_tf32=self._settings.bf16),
+        ):
+            yield
+
+    def _header(self) -> dict[str, Any]:
+        """The part of the state that belongs to no stage."""
+        return {
+            "format_version": FORMAT_VERSION,
+            "step": self.step,
+            "cuts": self.cuts,
+            "order": self.order.taken,
+            "heads_use_loss": self._heads_use_loss,
+            "settings": self._identity() | self._replication(),
+        }
+
+    def _replication(self) -> dict[str, int]:
+        return {"replicas": self.executor.replicas} if self.executor.replicas > 1 else {}
+
+    def _whole_state(self) -> dict[str, Any]:
+        self.executor.refresh(everything=True)
+        return {
+            "model": self.model.state_dict(),
+            "stages": [stage_state(worker, self._mailbox) for worker in self.workers],
+        }
+
+    @contextmanager
+    def _loading(self, header: dict[str, Any], own_only: bool = False) -> Iterator[None]:
+        """Around the loading of the stages."""
+        settings = self._header()["settings"]
+        if (header["cuts"], header["settings"]) != (self.cuts, settings):
+            raise UsageError(
+                f"The state was saved with cuts {header['cuts']} and {header['settings']}, "
+                f"but this engine has {self.cuts} and {settings}."
+            )
+        if header["heads_use_loss"] != self._heads_use_loss:
+            self._swap_heads()
+            self._shards.bind(self._split, self.workers, self._mailbox)
+        self._failed = True
+        yield
+        self.step, self.order.taken = header["step"], list(header["order"])
+        self._rates = {}
+        self._attach()
+        if own_only:
+            self.executor.invalidate(self._mailbox)
+        if own_only or self._answers_calls:
+            self.executor.all_gather("finish loading")
+        self._failed = False
 
     def _needs_lock_step(self) -> bool:
         guard = Guard(self._split, self.workers, self._watch)
@@ -331,11 +467,26 @@ class Engine(Unwatchable):
     def _attach(self) -> None:
         self.executor.attach(self.workers)
         self._guard = Guard(self._split, self.workers, self._watch, optimizers=self.executor.overlaps)
+        executor = self.executor
         with self._split.installed():
-            self._overlap = Overlap(self._guard, self.executor.owners(len(self.stages)), self.executor.rank)
+            owners = executor.owners(len(self.stages))
+            self._overlap = Overlap(self._guard, owners, executor.position, executor.replicas)
+        self._shards.bind(self._split, self.workers, self._mailbox)
+
+    def _keep_own_stages(self) -> None:
+        owners = self.executor.owners(len(self.stages))
+        own = [index for index, owner in enumerate(owners) if owner == self.executor.position]
+        sites = [
+            [*stage.sites, *former.sites]
+            for stage, former in zip(self.stages, self._other_heads, strict=True)
+        ]
+        keep_own_stages(self._split, self.stages, own, sites, self._make_workers, self.device)
+        self._watch = ModelWatch(self.model)
 
     def _split_again(self) -> None:
         """Go from a chain to the model's own forward, which calls the hooks that a Sequential has got."""
+        if self.is_sharded:
+            raise UsageError("A Sequential with a cut inside got a hook. Add it before the engine is made.")
         split = split_for(self.model, self.cuts, self._example, self.stages[-1].loss, self.method.end_to_end)
         for new, old in zip(split.boundaries, self._split.boundaries, strict=True):
             new.sites = old.sites
@@ -354,6 +505,7 @@ class Engine(Unwatchable):
             "free_running": self.order.free,
             **({"accumulate": accumulate} if accumulate > 1 else {}),
             **({"groups": self._groups} if self._groups else {}),
+            **({"codec": type(self._codec).__name__} if self._codec else {}),
         }
 
     def _deciding_settings(self, plan: Plan) -> dict[str, Any]:
@@ -368,6 +520,7 @@ class Engine(Unwatchable):
             "plan": repr(plan),
             "cuts": self.cuts,
             "seed": self.seed,
+            "deferred model": self.is_sharded and seeds(self.model),
             "clip": self._settings.recipe.clip,
             "groups": list(self._settings.recipe.groups.values()),
             "device": self.device.type,

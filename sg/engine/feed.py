@@ -2,12 +2,16 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, NamedTuple
+
+from torch import Tensor
 
 from sg.engine.guard import Guard
 from sg.errors import UsageError
 from sg.stages.schedule import BATCH, Key, Schedule, Task
 from sg.stages.stage import Stage
+from sg.trees import map_tensors, tensors_in
 
 Messages = dict[Key, Any]
 
@@ -17,6 +21,21 @@ class Tick(NamedTuple):
 
     messages: Messages
     tasks: list[Task]
+
+
+def shares(batch: Any, count: int) -> list[Any]:
+    """Equal parts of a batch, along the first axis. A tensor with one row, or none, goes to each."""
+    lengths = {len(each) for each in tensors_in(batch) if each.ndim} - {1}
+    if len(lengths) != 1 or (size := min(lengths)) % count:
+        raise UsageError(
+            f"{count} replicas each take an equal share of a batch, so its tensors need one length on their "
+            f"first axis, a multiple of {count}. These have {sorted(lengths or [1])}."
+        )
+
+    def share(index: int, tensor: Tensor) -> Tensor:
+        return tensor.chunk(count)[index] if tensor.shape[:1] == (size,) else tensor
+
+    return [map_tensors(partial(share, index), batch) for index in range(count)]
 
 
 @dataclass
@@ -33,6 +52,7 @@ class Feed:
     rates: dict[int, float] = field(default_factory=dict)
     """The schedule's factor for each batch. It is called once a step, since it may also set something."""
     error: Exception | None = None
+    replicas: int = 1
 
     def read_batch(self) -> tuple[Any, Any] | None:
         if self.error or self.schedule.step >= self.end or (self.stop is not None and self.stop()):
@@ -41,6 +61,8 @@ class Feed:
             batch = next(self.batches)
             if not isinstance(batch, tuple | list) or len(batch) != 2:
                 raise UsageError(f"A batch must be a pair (inputs, labels), not a {type(batch).__name__}.")
+            if self.replicas > 1:
+                shares(batch, self.replicas)  # refused before its step begins
         except StopIteration:
             return None
         except Exception as error:

@@ -3,7 +3,7 @@
 import math
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import reduce
 from typing import Any
@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from sg.engine.codecs import Compression
 from sg.engine.feed import Feed
 from sg.engine.feed import Messages as Messages
 from sg.engine.feed import Tick as Tick
@@ -45,6 +46,9 @@ class Job:
     free_running: bool = False
     timeline: Timeline | None = None
     on_step: StepWatcher | None = None
+    compression: Compression | None = None
+    remote_stages: Container[int] = ()
+    """Their messages stay encoded, for the executor to carry and then to decode."""
     reports: list[tuple[Task, str, Tensor | float]] = field(default_factory=list)
 
     def __post_init__(self) -> None:
@@ -125,9 +129,22 @@ class Job:
                 task.batch, *op.args, **dict(zip(op.reads, inputs, strict=True))
             )
             messages = {(kind, stage, task.batch): result[kind] for kind, stage in op.writes}
+            if self.compression is not None:
+                encoded = {
+                    key: self.compression.encoded(op.stage, key, each) for key, each in messages.items()
+                }
+                messages = self.decoded(encoded)
         except Exception as error:
             raise self._failure(task, error) from error
         return messages, result.get("metrics", {})
+
+    def decoded(self, messages: Messages) -> Messages:
+        if self.compression is None:
+            return messages
+        decode = self.compression.decoded
+        return {
+            key: each if key[1] in self.remote_stages else decode(key, each) for key, each in messages.items()
+        }
 
     def record(self, task: Task, metrics: Metrics) -> None:
         """A number on the CPU is checked at once. One on a device waits, since reading it synchronises."""

@@ -47,13 +47,14 @@ class Pipeline(Protocol):
 
 
 class Overlap:
-    """`owners` has each stage's rank."""
+    """`owners` has each stage's rank, counted within its pipeline as `rank` is."""
 
-    def __init__(self, guard: Guard, owners: Sequence[int], rank: int) -> None:
+    def __init__(self, guard: Guard, owners: Sequence[int], rank: int, replicas: int = 1) -> None:
         self._guard, self._owners, self._rank = guard, owners, rank
         self._own, self._first = (
             {stage for stage, owner in enumerate(owners) if owner == each} for each in (rank, 0)
         )
+        self._only_here = self._own if replicas == 1 else set()
         self._reason: str | None = None
         self._callers: dict[str, Any] = {}
         self._callers_reasons: dict[str, str | None] = {}
@@ -111,7 +112,7 @@ class Overlap:
         """Report the steps that have finished, and read a batch."""
         held = self.before_batch(pipeline)
         self._report(feed, pipeline, held)
-        if len(self._own) == len(self._owners):
+        if len(self._only_here) == len(self._owners):
             batch = self.call(feed.read_both, pipeline, held, "loader")
         elif batch := self.call(feed.read_batch, pipeline, held, "loader"):
             self.call(feed.read_rate, pipeline, held, "lr_schedule")
@@ -179,7 +180,7 @@ class Overlap:
     def _follow(self, changes: Sequence[Change], pipeline: Pipeline, kind: str) -> None:
         guard = self._guard
         for change in changes:
-            if kind != "lr_schedule" and set(guard.stages_reading(change)) - self._own:
+            if kind != "lr_schedule" and set(guard.stages_reading(change)) - self._only_here:
                 self._refuse(
                     UsageError(
                         f"The {kind} changed {change.name}, which a stage on another rank reads. "

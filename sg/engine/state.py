@@ -27,23 +27,29 @@ def stage_state(worker: Worker, mailbox: Messages) -> dict[str, Any]:
     }
 
 
+def drop_moments(stage: Stage) -> None:
+    """Makes room for those that are about to be read."""
+    for learner in (part.learner for part in stage.parts):
+        learner.load_state_dict({**learner.state_dict(), "state": {}})
+
+
 def _loss_module(stage: Stage) -> nn.Module | None:
     """The loss, if this stage trains parameters of it."""
     return stage.loss if isinstance(stage.loss, nn.Module) and stage.part.module is not stage.module else None
 
 
-def load_stages(workers: Sequence[Worker], states: Sequence[dict[str, Any]]) -> Messages:
-    """Load each stage's state, and return the messages in flight."""
+def load_stages(workers: Sequence[Worker], states: Sequence[dict[str, Any]], copy: bool = True) -> Messages:
+    """Load each stage's state, and return the messages in flight. Without `copy` it keeps the tensors."""
     mailbox: Messages = {}
     for worker, state in zip(workers, states, strict=True):
         stage, loss = worker.stage, _loss_module(worker.stage)
         for name, part in stage.helpers.items():
             part.module.load_state_dict(state["helpers"][name])
         for part, moments in zip(stage.parts, state["optimizers"], strict=True):
-            part.learner.load_state_dict(map_tensors(Tensor.clone, moments))
+            part.learner.load_state_dict(map_tensors(Tensor.clone, moments) if copy else moments)
         if loss is not None and state.get("loss"):
             loss.load_state_dict(state["loss"])
         stage.loss_scale = state["loss_scale"]
-        worker.memory, messages = stage.moved((state["memory"], state["mailbox"]), copy=True)
+        worker.memory, messages = stage.moved((state["memory"], state["mailbox"]), copy=copy)
         mailbox |= {(kind, stage.index, batch): each for (kind, batch), each in messages.items()}
     return mailbox

@@ -3,6 +3,7 @@
 import json
 from collections import deque
 from collections.abc import Sequence
+from itertools import starmap
 from pathlib import Path
 from statistics import fmean
 from typing import Any, NamedTuple
@@ -24,6 +25,8 @@ class Timeline:
     def __init__(self, stage_names: Sequence[str]) -> None:
         self.stage_names = list(stage_names)
         self.spans: deque[Span] = deque(maxlen=MAX_SPANS)
+        self.ranks: list[dict[str, float]] = []
+        """With several ranks, each one's statistics."""
 
     def add(self, task: Task, start: float, end: float) -> None:
         self.spans.append(Span(task, start, end))
@@ -56,7 +59,9 @@ class Timeline:
         folder = Path(folder)
         folder.mkdir(parents=True, exist_ok=True)
         statistics = self.statistics()
-        (folder / "trace.json").write_text(json.dumps({"traceEvents": self._events()}))
+        (folder / "trace.json").write_text(
+            json.dumps({"traceEvents": self._events(), "otherData": {"ranks": self.ranks}})
+        )
         if self.spans:
             self._draw(folder / "timeline.png", statistics)
         return statistics
@@ -104,7 +109,17 @@ class Timeline:
         axes.set_title(
             "One colour for each batch. Thin bars are gradients that are applied later.", fontsize=10
         )
+        if self.ranks:
+            figure.set_figheight(figure.get_figheight() + 0.16 * len(self.ranks))
+            figure.supxlabel("\n".join(starmap(_rank_line, enumerate(self.ranks))), fontsize=9)
         figure.savefig(path, dpi=130)
+
+
+def _rank_line(rank: int, each: dict[str, float]) -> str:
+    return (
+        f"rank {rank}: peak {each['peak_memory_mb']:,.0f} MB, busy {each['busy_share']:.0%}, "
+        f"sent {each['bytes_sent'] / 1e6:,.1f} MB in {each['transfers']:,} transfers"
+    )
 
 
 def _covered(spans: Sequence[Span] | deque[Span]) -> float:

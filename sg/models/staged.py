@@ -8,6 +8,7 @@ from torch import nn
 
 from sg.data.checks import require_integer, require_memory
 from sg.errors import UsageError
+from sg.partition.deferral import IS_DEFERRING
 
 MAX_DEPTH = 1000
 
@@ -33,7 +34,8 @@ def require_dropout(dropout: float) -> None:
 
 
 def require_room(weights: int) -> None:
-    require_memory(f"A model with about {weights:,} weights", 4 * weights)
+    if not IS_DEFERRING.get():  # or else no process holds them all
+        require_memory(f"A model with about {weights:,} weights", 4 * weights)
 
 
 def image_shape(model: str, input_shape: Sequence[int]) -> tuple[int, int, int]:

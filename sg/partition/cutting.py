@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from sg.errors import LeakError, UsageError, unknown
 from sg.partition.crossings import Crossing, ancestors, crossings
+from sg.partition.deferral import copy_of
 from sg.partition.placement import After, resolve_names
 from sg.partition.probe import Trial, run_trial
 from sg.partition.survey import survey
@@ -141,7 +142,7 @@ def _untie(model: nn.Module, parameter: nn.Parameter) -> None:
         if each is parameter
     ]
     for module, name in places[1:]:
-        setattr(module, name, nn.Parameter(parameter.detach().clone()))
+        setattr(module, name, copy_of(parameter))
     # Otherwise Transformers would tie them again on loading, and drop one of the trained copies.
     config = getattr(model, "config", None)
     if len(places) > 1 and config is not None and hasattr(config, "tie_word_embeddings"):

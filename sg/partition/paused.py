@@ -18,6 +18,7 @@ from sg import torch_internals
 from sg.errors import LeakError, UsageError
 from sg.partition.carrying import NOT_SENT, Carried, same_memory
 from sg.partition.chain import containers
+from sg.partition.deferral import is_placeholder
 from sg.partition.forward_pass import FUNCTIONS_OBSERVED, CutCall, ForwardPass, StageCall
 from sg.partition.interception import intercepting
 from sg.partition.ownership import Ownership, owned_module
@@ -280,7 +281,8 @@ class PausedSubmodel(Submodel):
                 weight, value = weights[key], values[key]
                 carrier.carried[key].handles.append(weight)
                 # Activation checkpointing recomputes from this rank's own copy.
-                if not stored and weight.device == value.device and not same_memory(weight, value):
+                has_copy = weight.device == value.device and not is_placeholder(weight)
+                if not stored and has_copy and not same_memory(weight, value):
                     weight.data.copy_(value.detach())
             carrier.begin_stage(values, replayed=True)
             for change in state.update() if state else ():

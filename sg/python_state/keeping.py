@@ -12,6 +12,8 @@ from sg.python_state.snapshot import PythonState
 
 # A model whose forward pass writes to a larger weight is too rare to double the memory of all others for.
 _LARGEST_COPIED_WEIGHT = 2**20
+PLACEHOLDER_MARK = "_sg_placeholder"
+"""An attribute of a weight whose values are on another rank."""
 
 
 @contextmanager
@@ -46,6 +48,8 @@ def kept_python_state(roots: Iterable[Any]) -> Iterator[None]:
 
 
 def _may_be_written(tensor: Tensor) -> bool:
+    if hasattr(tensor, PLACEHOLDER_MARK):
+        return False
     return not isinstance(tensor, nn.Parameter) or tensor.numel() <= _LARGEST_COPIED_WEIGHT
 
 

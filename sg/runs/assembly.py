@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from typing import Any
 
@@ -17,7 +17,7 @@ from sg.engine import Engine
 from sg.engine.executors import Executor
 from sg.errors import UsageError, unknown
 from sg.optim.roles import Parameters
-from sg.partition import Balanced, Every
+from sg.partition import Balanced, Every, deferred
 from sg.randomness import seeded_globals
 from sg.runs.attributes import PlainAttributes
 from sg.runs.config.components import build, build_factory, build_function, call
@@ -26,6 +26,7 @@ from sg.runs.folder import RunFolder
 from sg.runs.rates import rate_factor
 
 COPIES_OF_A_PARAMETER = 4  # itself, its gradient and Adam's two moments
+MOST_UNSHARDED_PARAMETERS = 16_000_000  # below this, PyTorch itself takes more memory than the model
 
 
 def resolve_device(name: str) -> str:
@@ -81,8 +82,13 @@ def build_engine_and_state(
     is_constant = config.lr_schedule.kind == "constant" and not config.lr_schedule.warmup
     samples = [nn.Parameter(torch.zeros(2, 2)) for _ in range(2)]
     call("optim", optimizer, Parameters(samples, {samples[0]}))  # a bad setting is refused here, by name
-    with _parameters_within_memory(torch.device(config.device)), seeded_globals(config.seed, "engine"):
-        model = build_model(config, data)
+    executor = executor or build_executor(config)
+    with ExitStack() as contexts:
+        contexts.enter_context(seeded_globals(config.seed, "engine"))
+        may_shard = executor is not None and executor.ranks > 1 and config.train.shard is not False
+        if not may_shard:
+            contexts.enter_context(_parameters_within_memory(torch.device(config.device)))
+        model = _deferred_if_large(config, data) if may_shard else build_model(config, data)
         loss = None if config.loss is None else build_function("loss", config.loss)
         state = PlainAttributes(config.device, model=model, loss=loss)
         engine = Engine(
@@ -97,9 +103,10 @@ def build_engine_and_state(
             groups=list(config.groups.values()),
             clip=config.train.clip,
             accumulate=config.train.accumulate,
+            codec=_codec(config.train.codec),
             delay=config.schedule.delay,
             free_running=_order(config.schedule),
-            executor=executor or build_executor(config) or "auto",
+            executor=executor or "auto",
             device=config.device,
             precision=config.train.precision,
             kernels=config.train.kernels,
@@ -109,6 +116,35 @@ def build_engine_and_state(
         )
     state.mark_start()
     return engine, state
+
+
+class _LargeModel(BaseException):
+    """No constructor's own handler should catch it."""
+
+
+def _deferred_if_large(config: Config, data: Data) -> nn.Module:
+    sizes: dict[int, int] = {}
+
+    def count(module: nn.Module, name: str, parameter: nn.Parameter) -> None:
+        sizes[id(parameter)] = 0 if nn.parameter.is_lazy(parameter) else parameter.numel()
+        if sum(sizes.values()) > MOST_UNSHARDED_PARAMETERS:
+            raise _LargeModel
+
+    if not config.train.shard:
+        with suppress(_LargeModel), register_module_parameter_registration_hook(count):
+            model = build_model(config, data)
+            # The hook misses copied layers.
+            if (
+                sum(each.numel() for each in model.parameters() if not nn.parameter.is_lazy(each))
+                <= MOST_UNSHARDED_PARAMETERS
+            ):
+                return model
+            del model
+    return deferred(partial(build_model, config, data))
+
+
+def _codec(name: str | None) -> Any:
+    return build_function("train.codec", name) if name and "." in name else name
 
 
 def _cut_rule(injection: Injection) -> list[str] | Every | Balanced:

@@ -2,7 +2,7 @@
 
 import hashlib
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from importlib.metadata import version
 from typing import Any
 
@@ -16,6 +16,7 @@ from sg.runs.evaluation import Metric
 from sg.trees import call_with, map_tensors, tensors_in
 
 Probe = dict[str, Any]
+Forward = Callable[[Any], Any]
 _SAMPLES, _KEPT_OUTPUTS = 16, 2048
 # Relative to the outputs' size: with the same arithmetic, with another, and in half precision.
 _TIGHT, _LOOSE, _HALF = 1e-3, 1e-2, 1e-1
@@ -43,7 +44,7 @@ def sample_of(tensor: Tensor, size: int) -> Tensor:
 
 
 class Prober:
-    """Runs a model that is in evaluation mode, and the given metrics, on a few samples."""
+    """Runs a model that is in evaluation mode, or else its `forward`, and the metrics, on a few samples."""
 
     def __init__(self, data: Data, batch_size: int, device: torch.device) -> None:
         self._device, self.arithmetic = device, arithmetic(device)
@@ -51,7 +52,13 @@ class Prober:
         with seeded_globals("probe"):
             self._batch = next(split.evaluation_batches(min(batch_size, _SAMPLES), device=device))
 
-    def probe(self, model: nn.Module, metrics: Mapping[str, Metric], batch: Any = None) -> Probe:
+    def probe(
+        self,
+        model: nn.Module,
+        metrics: Mapping[str, Metric],
+        forward: Forward | None = None,
+        batch: Any = None,
+    ) -> Probe:
         x, y = map_tensors(torch.clone, self._batch if batch is None else batch)
         stored = [tensor.to("cpu", copy=True) for tensor in tensors_in((x, y))]
         with (
@@ -61,7 +68,7 @@ class Prober:
             torch.autocast(self._device.type, enabled=False),
         ):
             before = generator_states(self._device)
-            output = call_with(model, x)
+            output = call_with(model, x) if forward is None else forward(x)
             outputs = tensors_in(output)
             return {
                 "arithmetic": self.arithmetic,
@@ -74,12 +81,16 @@ class Prober:
                 "random": not all(map(torch.equal, before, generator_states(self._device))),
             }
 
-    def difference(self, stored: Probe, model: nn.Module, metrics: Mapping[str, Metric]) -> str | None:
+    def difference(
+        self, stored: Probe, model: nn.Module, metrics: Mapping[str, Metric], forward: Forward | None = None
+    ) -> str | None:
         """What behaves otherwise than when `stored` was made, if anything does."""
         if len(stored["batch"]) != len(tensors_in(self._batch)):
             return "the form of a batch"
         tensors = iter(stored["batch"])
-        now = self.probe(model, metrics, map_tensors(lambda _: next(tensors).to(self._device), self._batch))
+        now = self.probe(
+            model, metrics, forward, map_tensors(lambda _: next(tensors).to(self._device), self._batch)
+        )
         alike = stored["arithmetic"] == self.arithmetic
         if stored["random"] and not alike:  # the draws differ too
             return None

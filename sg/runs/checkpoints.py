@@ -1,7 +1,12 @@
-"""A run's checkpoints: the newest two, the best, and the last and the best of each earlier finish."""
+"""A run's checkpoints: the newest two, the best, and the last and the best of each earlier finish.
+
+A checkpoint is the file step-N.pt. In format 1 it holds the engine's state. In format 2 that state is the
+folder step-N beside it, which the ranks write first.
+"""
 
 import io
 import logging
+import shutil
 import zipfile
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
@@ -10,12 +15,35 @@ from typing import Any
 
 import torch
 
+from sg.engine import Engine, sharded_checkpoint
 from sg.errors import UsageError
 from sg.runs.folder import RunFolder
 from sg.runs.storage import FORMAT, require_format, write_atomically
 
 log = logging.getLogger(__name__)
 KEPT = 2
+_SHARDED_FORMAT = 2
+
+
+def engine_state(folder: RunFolder, engine: Engine) -> dict[str, Any]:
+    """The engine's entries of a checkpoint. Where no rank has its whole state, that is written now."""
+    if not engine.is_sharded and engine.executor.replicas == 1:
+        return {"engine": engine.state_dict()}
+    engine.save(_shards(folder, engine.step))
+    return {"format": _SHARDED_FORMAT, "step": engine.step}
+
+
+def load_engine(folder: RunFolder, checkpoint: dict[str, Any], engine: Engine) -> None:
+    if "engine" in checkpoint:
+        engine.load_state_dict(checkpoint["engine"])
+    else:
+        engine.load(_shards(folder, checkpoint["step"]))
+
+
+def model_state(folder: RunFolder, checkpoint: dict[str, Any]) -> dict[str, Any]:
+    if "engine" in checkpoint:
+        return checkpoint["engine"]["model"]
+    return sharded_checkpoint.read_weights(_shards(folder, checkpoint["step"]))
 
 
 def save_checkpoint(folder: RunFolder, step: int, state: dict[str, Any], keep: Collection[int]) -> None:
@@ -32,6 +60,9 @@ def save_checkpoint(folder: RunFolder, step: int, state: dict[str, Any], keep: C
     for old_step, old_path in list(folder.checkpoints().items())[KEPT:]:
         if old_step not in kept:
             old_path.unlink()
+    for shards in path.parent.glob("step-*"):
+        if shards.is_dir() and not any(shards.with_suffix(each).exists() for each in (".pt", ".damaged")):
+            shutil.rmtree(shards)
 
 
 def checkpoint_at(folder: RunFolder, step: int) -> dict[str, Any]:
@@ -65,11 +96,29 @@ def fitting_weights(folder: RunFolder) -> Iterator[None]:
 
 def _read(path: Path) -> dict[str, Any]:
     checkpoint = torch.load(path, map_location="cpu", weights_only=True)
-    require_format(checkpoint, path)
+    if checkpoint.get("format") != _SHARDED_FORMAT or "engine" in checkpoint:
+        require_format(checkpoint, path)
     return checkpoint
 
 
+def _shards(folder: RunFolder, step: int) -> Path:
+    return folder.path / "checkpoints" / f"step-{step}"
+
+
 def _damage(path: Path) -> str | None:
+    if damage := _archive_damage(path):
+        return damage
+    # Mapped, so that the tensors of format 1 are not read twice.
+    checkpoint = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
+    if checkpoint.get("format") != _SHARDED_FORMAT or "engine" in checkpoint:
+        return None
+    index = path.with_suffix("") / sharded_checkpoint.INDEX
+    if not index.exists():
+        return f"{index} is missing"
+    return _archive_damage(index) or sharded_checkpoint.damage(index.parent)
+
+
+def _archive_damage(path: Path) -> str | None:
     """torch.load does not look at the checksums, and would train on from a flipped bit."""
     with path.open("rb") as file:
         try:

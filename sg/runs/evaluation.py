@@ -47,9 +47,9 @@ class Evaluator:
         parts: dict[str, list[_Part]] = {}
         summed: dict[str, bool] = {}
         key, device = (config.seed, "evaluation"), torch.device(config.device)
-        with seeded_globals(*key), seeded(*key, device=device), engine.evaluating():
+        with seeded_globals(*key), seeded(*key, device=device), engine.predicting() as predict:
             for x, y in split.evaluation_batches(config.train.batch_size, device=config.device):
-                output = engine.predict(x)
+                output = predict(x)
                 samples = next((len(each) for each in tensors_in((y, x, output)) if each.ndim), 1)
                 for name, function in self.functions.items():
                     labels = self._count(function, output, y, samples)

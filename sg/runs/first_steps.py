@@ -34,8 +34,9 @@ def trains_with_own_code(config: Config) -> bool:
 
 
 def weight_sample(engine: Engine) -> Tensor:
-    with engine.evaluating():
-        return torch.cat([sample_of(parameter, 64) for parameter in engine.model.parameters()])
+    saved = engine.model.state_dict()
+    names = [name for name, _ in engine.model.named_parameters() if name in saved]
+    return torch.cat([sample_of(weight, 64) for _, weight in engine.model_entries(names)])
 
 
 def difference(

@@ -3,6 +3,7 @@
 import hashlib
 import logging
 import uuid
+from collections.abc import Iterable
 from contextlib import ExitStack, closing, suppress
 from dataclasses import asdict, replace
 from functools import partial
@@ -132,7 +133,7 @@ def _train_and_report(loop: Loop, logger: Logger, show_progress: bool, plot: boo
         results = {} if loop.stop() else _training_results(loop, plot)
         scores = {} if loop.stop() else _scores(loop)
         if not loop.stop() and is_from_transformers(loop.engine.model):
-            write_pretrained(loop.engine.model, loop.data.tokenizer, folder.path / PRETRAINED)
+            _export(loop)
         ending = {"status": "interrupted"} if loop.stop() else {"status": "finished"} | scores | results
         folder.write_summary(summary | {"steps": loop.saved_step} | ending)
         summary = folder.summary() or {}
@@ -147,6 +148,16 @@ def _train_and_report(loop: Loop, logger: Logger, show_progress: bool, plot: boo
         logger.finish(summary)
 
 
+def _export(loop: Loop) -> None:
+    if loop.engine.is_sharded:
+        log.info(
+            "No rank holds the whole model. To export it, save the model of sg.runs.load_trained(%r).",
+            str(loop.folder.path),
+        )
+    else:
+        write_pretrained(loop.engine.model, loop.data.tokenizer, loop.folder.path / PRETRAINED)
+
+
 def _scores(loop: Loop) -> Summary:
     """Of the best step, or else of the last."""
     best = loop.return_to_best()
@@ -155,7 +166,7 @@ def _scores(loop: Loop) -> Summary:
         **{f"test_{name}": score for name, score in loop.evaluate(loop.data.test).items()},
         **{name: value for name, value in row.items() if name.startswith("val_")},
         **({"best_step": best["step"], "selected_by": loop.selection.metric(best)} if best else {}),
-        "weights_sha256": weights_sha256(loop.engine.model),
+        "weights_sha256": _sha256(loop.engine.model_entries(sorted(loop.engine.model.state_dict()))),
     }
 
 
@@ -175,6 +186,8 @@ def _training_results(loop: Loop, plot: bool) -> Summary:
         "task": loop.data.task,
         "engine": engine.describe(),
     }
+    if isinstance(engine.executor, Distributed) and engine.step > loop.first_step:
+        results["link"] = engine.executor.suggest_delay()
     if engine.order.free:
         folder.write_order(engine.order.taken)
     if engine.timeline is not None and engine.step > loop.first_step:
@@ -184,8 +197,12 @@ def _training_results(loop: Loop, plot: bool) -> Summary:
 
 def weights_sha256(model: torch.nn.Module) -> str:
     """Of the names and bytes of the model's parameters and buffers."""
+    return _sha256(sorted(model.state_dict().items()))
+
+
+def _sha256(entries: Iterable[tuple[str, Any]]) -> str:
     digest = hashlib.sha256()
-    for name, value in sorted(model.state_dict().items()):
+    for name, value in entries:
         if isinstance(value, torch.Tensor):
             digest.update(name.encode())
             digest.update(value.cpu().contiguous().reshape(-1).view(torch.uint8).numpy().data)

@@ -26,7 +26,14 @@ from sg.randomness import seeded_globals
 from sg.runs import first_steps
 from sg.runs.assembly import training_batches
 from sg.runs.behaviour import Prober
-from sg.runs.checkpoints import checkpoint_at, fitting_weights, load_checkpoint, save_checkpoint
+from sg.runs.checkpoints import (
+    checkpoint_at,
+    engine_state,
+    fitting_weights,
+    load_checkpoint,
+    load_engine,
+    save_checkpoint,
+)
 from sg.runs.config import Config
 from sg.runs.evaluation import Evaluator
 from sg.runs.folder import Row, RunFolder
@@ -123,7 +130,7 @@ class Loop:
         self._first_steps = record = checkpoint.get("first_steps")
         changed = None
         if record and record["steps"] and record["arithmetic"] == self._arithmetic():
-            start = {"engine": deepcopy(self.engine.state_dict()), "python": self._launch.python_state()}
+            start = deepcopy(engine_state(self.folder, self.engine)) | {"python": self._launch.python_state()}
             restart = partial(self._load, start)
             changed = first_steps.difference(record, self.config, self.data, self.engine, restart)
         if changed := changed or self._load(checkpoint):
@@ -137,13 +144,15 @@ class Loop:
     def _load(self, checkpoint: dict[str, Any]) -> str | None:
         """Returns what does not behave as it did then. Checkpoints of 0.1.0 hold only the engine's state."""
         with fitting_weights(self.folder):
-            self.engine.load_state_dict(checkpoint["engine"])
+            load_engine(self.folder, checkpoint, self.engine)
         if "python" in checkpoint:
             self._launch.load_python_state(checkpoint["python"])
         if "probe" not in checkpoint:
             return None
-        with self._observing(), self.engine.evaluating():
-            return self._prober.difference(checkpoint["probe"], self.engine.model, self._evaluator.functions)
+        with self._observing(), self.engine.predicting() as forward:
+            return self._prober.difference(
+                checkpoint["probe"], self.engine.model, self._evaluator.functions, forward
+            )
 
     def _arithmetic(self) -> str:
         return " ".join(sorted({self._prober.arithmetic, *self._launch.other_arithmetics()}))
@@ -236,10 +245,10 @@ class Loop:
         if step == self.saved_step:
             return
         self.progress.wall_seconds = time.perf_counter() - self._began
-        with self._observing(), self.engine.evaluating():
-            probe = self._prober.probe(self.engine.model, self._evaluator.functions)
+        with self._observing(), self.engine.predicting() as forward:
+            probe = self._prober.probe(self.engine.model, self._evaluator.functions, forward)
         state = {
-            "engine": self.engine.state_dict(),
+            **engine_state(self.folder, self.engine),
             "progress": asdict(self.progress),
             "python": self._launch.python_state(),
             "probe": probe,

@@ -12,9 +12,10 @@ from typing import Any
 import torch
 
 from sg.data import Data
-from sg.engine import Engine
+from sg.engine import Engine, sharded_checkpoint
+from sg.engine.executors.base import RUN
 from sg.engine.executors.distributed.control_plane import ControlPlane
-from sg.engine.executors.distributed.executor import CLOSE, RUN, Distributed
+from sg.engine.executors.distributed.executor import CLOSE, Distributed
 from sg.engine.executors.distributed.rendezvous import launch_store
 from sg.engine.executors.distributed.wire import loaded, saved
 from sg.errors import UsageError
@@ -149,6 +150,10 @@ def _follow(config: Config, executor: Distributed, control: ControlPlane) -> Non
             elif purpose == _RESTORE:
                 launch.load_python_state(loaded(control.all_gather(_RESTORE)[0]))
                 reported = launch.attributes.values()
+            elif purpose == sharded_checkpoint.SAVE:
+                engine.save("")
+            elif purpose == sharded_checkpoint.LOAD:
+                engine.load("")
             else:
                 engine.load_state_dict({})
 

@@ -24,6 +24,7 @@ FREE_TO_CHANGE = (
     "train.eval_every",
     "train.diagnose_every",
     "train.trace",
+    "train.shard",
 )
 # Arguments anywhere under `data` that say where it is and how it is fetched. Its fingerprint stands for them.
 DATA_ACCESS = ("root", "path", "mirror", "timeout", "num_workers")
@@ -88,7 +89,10 @@ def differences(
     first: dict[str, Any], second: dict[str, Any], first_name: str, second_name: str
 ) -> list[str]:
     """A line for each key of two flattened configs that would make their results differ."""
-    first, second = (values | {"device": values["device"].partition(":")[0]} for values in (first, second))
+    first, second = (
+        {"executor.replicas": 1} | values | {"device": values["device"].partition(":")[0]}
+        for values in (first, second)
+    )
     return [
         f"  {key}: {first_name} has {first.get(key, 'nothing')}, {second_name} {second.get(key, 'nothing')}"
         for key in first | second
@@ -107,6 +111,8 @@ def require_same_data(fingerprint: str, record: dict[str, Any], folder: Path) ->
 def _changes_results(key: str, settings: dict[str, Any]) -> bool:
     if key == "train.eval_every":  # it decides which steps can be the best
         return bool(settings.get("train.select_by") or settings.get("train.patience"))
+    if key == "executor.replicas":
+        return True
     if key.startswith("data."):
         return key.rpartition(".")[2] not in DATA_ACCESS
     return not any(f"{key}.".startswith(f"{free}.") for free in FREE_TO_CHANGE)

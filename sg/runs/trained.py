@@ -34,7 +34,7 @@ def load_trained(path: str | Path, data: "Data | None" = None, *, steps: int | N
     from sg.runs.assembly import build_data, build_model
     from sg.runs.attributes import PlainAttributes
     from sg.runs.behaviour import Prober
-    from sg.runs.checkpoints import checkpoint_at, fitting_weights
+    from sg.runs.checkpoints import checkpoint_at, fitting_weights, model_state
     from sg.runs.lifecycle import weights_sha256
 
     folder = RunFolder(path)
@@ -59,10 +59,11 @@ def load_trained(path: str | Path, data: "Data | None" = None, *, steps: int | N
     model = build_model(config, data).eval()
 
     checkpoint = checkpoint_at(folder, summary.get("best_step", steps))
+    weights = model_state(folder, checkpoint)
     if config.injection["tied"] == "untie":
-        untie_as_in(model, checkpoint["engine"]["model"])
+        untie_as_in(model, weights)
     with fitting_weights(folder):
-        model.load_state_dict(checkpoint["engine"]["model"])
+        model.load_state_dict(weights)
     if weights_sha256(model) != summary["weights_sha256"]:
         raise UsageError(
             f"The checkpoint in {folder.path} is damaged: its weights are not those that were scored."

@@ -49,6 +49,8 @@ class Learner(Unwatched):
         self.accumulator = Accumulator(self.parameters, recipe.accumulate) if recipe.accumulate > 1 else None
         self.around_update: Callable[[], AbstractContextManager[None]] = nullcontext
         """For a method that acts on each step of the optimiser, which may come after `apply` has returned."""
+        self.average: Callable[[Gradients], Gradients] | None = None
+        """Over the replicas, if there are several."""
         if {each for group in self._groups for each in group["params"]} - set(self.parameters):
             raise UsageError(
                 "`optimizer` is called for each stage and predictor, and must hold only the parameters that "
@@ -149,6 +151,8 @@ class Learner(Unwatched):
 
     def _received(self, gradients: Gradients) -> Gradients:
         """What a plain loop's backward pass would leave in `.grad`, or nothing if it is accumulated."""
+        if self.average is not None:
+            gradients = self.average(gradients)
         gradients = list(starmap(_laid_out_like, zip(self.parameters, gradients, strict=True)))
         hooked = any(map(_accumulate_hooks, self.parameters))
         if self.accumulator is None:

@@ -36,6 +36,7 @@ class Settings(Unwatched):
     bf16: bool = False
     onednn: bool = False
     recipe: Recipe = field(default_factory=Recipe)
+    replica: int = 0
     seed_every_call: bool = True
     """Concurrent executors turn this off: seeding takes a lock, so they seed only the parts that draw."""
     seeding: Seeding = seeded_call
@@ -95,7 +96,8 @@ class Part(Unwatched):
         vars(self).pop("storages", None)
 
     def seed_key(self, phase: str, batch: Hashable) -> tuple[object, ...]:
-        return self.settings.seed, self.name, phase, batch
+        key = self.settings.seed, self.name, phase, batch
+        return (*key, self.settings.replica) if self.settings.replica else key
 
     def call(self, batch: Hashable, function: Callable[..., Any], *args: Any, stash: bool = False) -> Any:
         """Run `function`, which uses the module. With `stash`, its backward pass ignores later updates."""

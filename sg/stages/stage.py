@@ -1,6 +1,6 @@
 """One piece of the model, cut off from the others."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
@@ -55,6 +55,8 @@ class Stage(Unwatched):
     argument_names: Sequence[str] = ()
     is_double: bool = False
     helpers: dict[str, Part] = field(default_factory=dict)
+    on_add: Callable[[nn.Module], None] | None = None
+    """Takes away the memory of a helper that runs on another rank."""
     injector: GradientInjector = field(init=False)
     """At the cut that ends this stage. The last stage's is never used."""
 
@@ -90,6 +92,8 @@ class Stage(Unwatched):
         self.helpers[name] = Part(
             f"{self.index}/{name}", module, self.part.device, self.part.settings, rate_factor, **own
         )
+        if self.on_add is not None:
+            self.on_add(module)
         return self.helpers[name]
 
     def forward(

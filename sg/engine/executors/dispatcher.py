@@ -22,16 +22,14 @@ class _Entry:
     successor: "_Entry | None" = None
 
 
-def _queue_of(task: Task) -> tuple[int, str | None]:
-    """An op with slack leaves its stage's order but keeps batch order, since it may call a user's hook."""
-    return task.op.stage, None if task.op.slack is None else task.op.name
-
-
 class Dispatcher:
     """Any thread takes the oldest task that can run, which balances stages over threads by real cost."""
 
-    def __init__(self, job: Job, perform: Callable[[Task, list[Any]], Messages] | None = None) -> None:
-        self._job = job
+    def __init__(
+        self, job: Job, perform: Callable[[Task, list[Any]], Messages] | None = None, one_order: bool = False
+    ) -> None:
+        """With `one_order`, the stages' ordered tasks all run in the order in which they are submitted."""
+        self._job, self._one_order = job, one_order
         self._perform = perform or job.perform
         self._lock = threading.Lock()
         self._has_work = threading.Condition(self._lock)
@@ -65,7 +63,7 @@ class Dispatcher:
                         entry.missing += 1
                 if task.op.slack is None:
                     self.backlog[task.op.stage] += not task.op.lag
-                if (queue := _queue_of(task)) in self._newest:
+                if (queue := self._queue_of(task)) in self._newest:
                     self._newest[queue].successor = entry
                     entry.missing += 1
                 self._newest[queue] = entry
@@ -156,7 +154,7 @@ class Dispatcher:
             self.running.discard(op.stage)
             self.backlog[op.stage] -= not op.lag
         if entry.successor is None:
-            del self._newest[_queue_of(entry.task)]
+            del self._newest[self._queue_of(entry.task)]
         else:
             self._satisfy(entry.successor)
         self.open_ticks[entry.tick] -= 1
@@ -166,6 +164,12 @@ class Dispatcher:
             self._wake()
         if self._awaited():
             self._progressed.notify()
+
+    def _queue_of(self, task: Task) -> tuple[int, str | None]:
+        """An op with slack leaves its stage's order but keeps batch order: it may call a user's hook."""
+        if task.op.slack is None:
+            return 0 if self._one_order else task.op.stage, None
+        return task.op.stage, task.op.name
 
     def _deliver(self, messages: Messages) -> None:
         self._job.mailbox.update(messages)

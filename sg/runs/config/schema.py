@@ -42,6 +42,8 @@ class Train:
     batch_size: int
     clip: float | None
     accumulate: int
+    codec: str | None
+    shard: bool | None
     precision: str
     kernels: str
     log_every: int

@@ -4,10 +4,12 @@ import atexit
 import threading
 from collections.abc import Callable
 from contextlib import suppress
+from copy import copy
 from typing import Any, NamedTuple
 
 from sg.engine.executors.distributed.link import Link
 from sg.engine.executors.distributed.rendezvous import fresh_store, rank_and_size
+from sg.engine.executors.distributed.simulated_link import SimulatedLink
 from sg.errors import NonFiniteError, StageError, UsageError
 
 _RELAYED = (NonFiniteError, UsageError, ConnectionError, StageError)
@@ -22,7 +24,7 @@ class Message(NamedTuple):
 class ControlPlane:
     """Messages from one rank to another keep their order. Once any rank fails, every wait raises, on all."""
 
-    def __init__(self, timeout: float) -> None:
+    def __init__(self, timeout: float, simulated: SimulatedLink | None = None) -> None:
         self.rank, self.size = rank_and_size()
         self.peers = [peer for peer in range(self.size) if peer != self.rank]
         self.store = fresh_store(self.rank, self.size)
@@ -32,7 +34,8 @@ class ControlPlane:
         self._inbox: list[Message] = []
         self._changed = threading.Condition()
         self._links = {
-            peer: Link(self.store, self.rank, peer, timeout, self._deliver, self.fail) for peer in self.peers
+            peer: Link(self.store, self.rank, peer, timeout, self._deliver, self.fail, copy(simulated))
+            for peer in self.peers
         }
         for link in self._links.values():
             link.start()
@@ -58,6 +61,11 @@ class ControlPlane:
                 if self.error is not None:
                     raise self.error
                 self._changed.wait()
+
+    def raise_error_within(self, seconds: float) -> None:
+        with self._changed:
+            if self._changed.wait_for(lambda: self.error, seconds) and self.error:
+                raise self.error
 
     def has(self, *kinds: str) -> bool:
         with self._changed:

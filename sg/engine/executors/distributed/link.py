@@ -13,6 +13,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from sg.engine.executors.distributed.simulated_link import SimulatedLink
 from sg.engine.executors.distributed.wire import packed, packet_length, unpacked
 
 # Gloo sends nothing until it hears of a matching receive, and takes any message that is not too long for it.
@@ -33,7 +34,9 @@ class Link:
         timeout: float,
         deliver: Callable[[int, Any], None],
         fail: Callable[[BaseException], None],
+        simulated: SimulatedLink | None = None,
     ) -> None:
+        self._simulated = simulated
         self._peer, self._timeout, self._deliver, self._fail = peer, timeout, deliver, fail
         self._far_end = int(peer > rank)
         # A group for each pair, because one timeout closes all the connections of a group.
@@ -59,7 +62,7 @@ class Link:
 
     def post(self, message: Any) -> None:
         """Never blocks, so a signal handler may call it. None is the last message."""
-        self._outbox.put(message)
+        self._outbox.put((message, time.monotonic()))
 
     def join(self) -> None:
         """Wait until both ends have sent their last message, or the connection has broken."""
@@ -69,19 +72,30 @@ class Link:
 
     def _send(self) -> None:
         messages: list[Any] = []
+        heartbeat = self._timeout / _HEARTBEATS_PER_TIMEOUT
         while None not in messages:
-            messages = []
+            entries = []
             with suppress(Empty):
-                messages.append(self._outbox.get(timeout=self._timeout / _HEARTBEATS_PER_TIMEOUT))
-            while not self._outbox.empty():
-                messages.append(self._outbox.get())
+                entries.append(self._outbox.get(timeout=heartbeat))
+            while not (self._simulated or self._outbox.empty()):
+                entries.append(self._outbox.get())
+            messages = [message for message, _ in entries]
             try:
                 packet = packed(messages)
             except Exception as error:
                 self._fail(error)  # the link is sound, and carries the error
                 continue
-            for frame in packet.split(_FRAME_BYTES):
-                self._group.send([frame], self._far_end, 0).wait()
+            if self._simulated and entries:
+                due = self._simulated.arrival(entries[0][1], len(packet))
+                while due - time.monotonic() > heartbeat:
+                    time.sleep(heartbeat)
+                    self._transmit(packed([]))
+                time.sleep(max(0, due - time.monotonic()))
+            self._transmit(packet)
+
+    def _transmit(self, packet: Tensor) -> None:
+        for frame in packet.split(_FRAME_BYTES):
+            self._group.send([frame], self._far_end, 0).wait()
 
     def _receive(self) -> None:
         posted: deque[tuple[Tensor, Any]] = deque()

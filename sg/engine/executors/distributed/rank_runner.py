@@ -1,6 +1,7 @@
 """One rank's share of a job."""
 
 import threading
+import time
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
@@ -9,10 +10,13 @@ from typing import Any
 from sg.engine.executors.dispatcher import Dispatcher
 from sg.engine.executors.distributed.control_plane import ControlPlane
 from sg.engine.executors.distributed.rendezvous import use_device
+from sg.engine.executors.distributed.statistics import Meter, Statistics
 from sg.engine.executors.threads import running
+from sg.engine.feed import shares
 from sg.engine.job import Job, Messages, Tick
 from sg.partition.paused import portable
 from sg.stages.schedule import BATCH, Task
+from sg.trees import tensors_in
 
 Report = tuple[int, int, int, str, float]
 """A metric's tick, batch, stage, name and value."""
@@ -25,10 +29,26 @@ class RankRunner:
     """
 
     def __init__(
-        self, job: Job, control: ControlPlane, owners: Sequence[int], send: Callable[..., None]
+        self,
+        job: Job,
+        control: ControlPlane,
+        pipelines: Sequence[Sequence[int]],
+        send: Callable[..., None],
+        meter: Meter,
     ) -> None:
-        self.job, self.control, self._owners, self._send = job, control, owners, send
-        self._dispatcher = Dispatcher(job, self._perform)
+        """`pipelines` has each stage's rank in each replica."""
+        self.job, self.control, self._pipelines, self._send, self._meter = (
+            job,
+            control,
+            pipelines,
+            send,
+            meter,
+        )
+        self._owners = next(owners for owners in pipelines if control.rank in owners)
+        job.remote_stages = {stage for stage in range(len(self._owners)) if not self._is_own(stage)}
+        # Replicas wait for each other in each update, so they must come to the updates in one order.
+        self._dispatcher = Dispatcher(job, self._perform, one_order=len(pipelines) > 1)
+        self._started = time.perf_counter()
         self._pending: Counter[int] = Counter()
         self._lock = threading.Lock()
         self.begun = self._settled = job.first_step
@@ -48,12 +68,12 @@ class RankRunner:
         if self.control.rank:
             pending += sum(BATCH in task.op.reads for task in own)
         self._add_pending(self.begun, pending)
-        self._dispatcher.submit(Tick(self._route(self.begun, tick.messages), own), self.begun)
+        self._dispatcher.submit(Tick(self._deal(tick.messages), own), self.begun)
         self._dispatcher.release()
         self.begun += 1
 
     def receive(self, tick: int, messages: Messages) -> None:
-        self._dispatcher.submit(Tick(messages, []), tick)
+        self._dispatcher.submit(Tick(self.job.decoded(messages), []), tick)
         self._add_pending(tick, -len(messages))
 
     def hold(self, always: bool) -> bool:
@@ -71,10 +91,15 @@ class RankRunner:
                 self._settled += 1
         return self._settled
 
-    def finish(self) -> None:
+    def finish(self) -> Statistics:
         self._dispatcher.wait_until(lambda: not self._dispatcher.open_ticks)
+        self._meter.steps += self.begun - self.job.first_step
+        self._meter.seconds += time.perf_counter() - self._started
         self.job.require_finite_weights(
             [stage for stage in range(len(self._owners)) if self._is_own(stage)], self.begun
+        )
+        return self._meter.statistics(
+            self.job.workers[self._owners.index(self.control.rank)].stage.part.device
         )
 
     def new_reports(self) -> list[Report]:
@@ -92,24 +117,35 @@ class RankRunner:
         ]
 
     def _perform(self, task: Task, inputs: Sequence[Any]) -> Messages:
-        tick = task.batch + task.op.lag
+        tick, started = task.batch + task.op.lag, time.perf_counter()
         try:
             use_device(self.job.workers[task.op.stage].stage.part.device)
-            messages = self._route(tick, self.job.perform(task, inputs))
+            messages = self._route(tick, self.job.perform(task, inputs), self._owners)
         except BaseException as error:
             self.control.fail(error)
             raise
+        self._meter.busy_seconds += time.perf_counter() - started
         self._add_pending(tick, -1)
         return messages
 
-    def _route(self, tick: int, messages: Messages) -> Messages:
+    def _deal(self, batches: Messages) -> Messages:
+        """Give each replica its share of the batch, and return this rank's."""
+        replicas, kept = len(self._pipelines), Messages()
+        dealt = {key: shares(batch, replicas) if replicas > 1 else [batch] for key, batch in batches.items()}
+        for replica, owners in enumerate(self._pipelines):
+            kept |= self._route(self.begun, {key: each[replica] for key, each in dealt.items()}, owners)
+        return kept
+
+    def _route(self, tick: int, messages: Messages, owners: Sequence[int]) -> Messages:
         """Send off the messages for other ranks, and return the rest."""
         by_rank: dict[int, Messages] = defaultdict(dict)
         for key, message in messages.items():
-            by_rank[self._owners[key[1]]][key] = message
+            by_rank[owners[key[1]]][key] = message
         kept = by_rank.pop(self.control.rank, {})
         for rank, theirs in by_rank.items():
-            self._send(rank, "messages", tick, portable(theirs, stored=False))
+            content = portable(theirs, stored=False)
+            self._send(rank, "messages", tick, content)
+            self._meter.sent(sum(each.nbytes for each in tensors_in(content)))
         return kept
 
     def _add_pending(self, tick: int, change: int) -> None:

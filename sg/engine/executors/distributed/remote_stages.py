@@ -20,7 +20,8 @@ class RemoteStageCache:
     """
 
     def __init__(self, control: ControlPlane, workers: Sequence[Worker], owners: Sequence[int]) -> None:
-        self._control = control
+        """`owners` has each stage's rank, in this rank's pipeline."""
+        self._control, self._peers = control, sorted(set(owners) - {control.rank})
         self._workers_of = [
             [worker for worker, owner in zip(workers, owners, strict=True) if owner == rank]
             for rank in range(control.size)
@@ -45,8 +46,9 @@ class RemoteStageCache:
         if self._has_everything if everything else self._has_weights:
             return
         try:
-            self._control.broadcast("fetch", everything)
-            for peer in self._control.peers:
+            for peer in self._peers:
+                self._control.post(peer, "fetch", everything)
+            for peer in self._peers:
                 states = loaded(*self._control.receive("stages", sender=peer).content)
                 with self.lock:
                     self._load(self._workers_of[peer], states, everything)

@@ -6,14 +6,22 @@ others          settled, settled, ...  settled  finished
 
 import time
 from collections import defaultdict
-from typing import Any
+from statistics import fmean
+from typing import Any, NamedTuple
 
 from sg.engine.executors.distributed.rank_runner import RankRunner, Report
+from sg.engine.executors.distributed.statistics import Statistics
 from sg.engine.job import Job
 from sg.errors import StageError
 from sg.stages.schedule import Op, Task
 
 _UPDATES = ("messages", "progress", "settled")
+
+
+class Ending(NamedTuple):
+    stopped: bool
+    """Whether any rank asked to stop."""
+    statistics: list[Statistics]
 
 
 class Leader:
@@ -25,8 +33,7 @@ class Leader:
         self._reports: dict[int, list[Report]] = defaultdict(list)
         self._own_stop, self._job.feed.stop = self._job.feed.stop, self._stops
 
-    def run(self) -> bool:
-        """Returns whether any rank asked to stop."""
+    def run(self) -> Ending:
         runner, control = self._runner, self._control
         self._job.overlap.begin(self._job.feed, self._job.on_step)
         while self._start_tick():
@@ -37,14 +44,18 @@ class Leader:
                 self._handle_update()
         control.broadcast("last")
         self._job.overlap.end(self._job.feed, self)
-        runner.finish()
+        statistics = [runner.finish()]
         for peer in control.peers:
-            _add_spans(self._job, *control.receive("finished", sender=peer).content)
-        reports = [report for tick in sorted(self._reports) for report in self._reports[tick]]
+            spans, theirs = control.receive("finished", sender=peer).content
+            statistics.append(theirs)
+            _add_spans(self._job, spans if peer < control.size // self._job.feed.replicas else [])
+        reports = [report for tick in sorted(self._reports) for report in self._reports_of(tick)]
         error = self._job.feed.error
-        control.broadcast("end", reports, self._stopped, error and f"{type(error).__name__}: {error}")
+        control.broadcast(
+            "end", reports, self._stopped, statistics, error and f"{type(error).__name__}: {error}"
+        )
         _keep(self._job, reports)
-        return self._stopped
+        return Ending(self._stopped, statistics)
 
     def busy(self) -> bool:
         return self._settled < self._runner.begun
@@ -90,9 +101,19 @@ class Leader:
     def report(self, finished: int) -> None:
         for step in range(self._job.reported_step, finished):
             metrics = defaultdict(list)
-            for *_, name, value in sorted(self._reports[step], key=lambda each: each[:3]):
+            for *_, name, value in self._reports_of(step):
                 metrics[name].append(value)
             self._job.report_step(dict(metrics))
+
+    def _reports_of(self, tick: int) -> list[Report]:
+        """In order, and with replicas as their means."""
+        reports = sorted(self._reports[tick], key=lambda each: each[:3])
+        if self._job.feed.replicas == 1:
+            return reports
+        values = defaultdict(list)
+        for report in reports:
+            values[report[:4]].append(report[4])
+        return [(*key, fmean(each)) for key, each in values.items()]
 
 
 class _Follower:
@@ -138,17 +159,16 @@ class _Follower:
         return kind
 
 
-def follow(runner: RankRunner) -> bool:
-    """Returns whether any rank asked to stop."""
+def follow(runner: RankRunner) -> Ending:
     job, control = runner.job, runner.control
     _Follower(runner).run()
-    runner.finish()
-    control.post(0, "finished", _spans(job))
-    reports, stopped, data_error = control.receive("end").content
+    own = runner.finish()
+    control.post(0, "finished", _spans(job), own)
+    reports, stopped, statistics, data_error = control.receive("end").content
     _keep(job, reports)
     if data_error:
         job.feed.error = StageError(f"The data failed on rank 0. {data_error}")
-    return stopped
+    return Ending(stopped, statistics)
 
 
 def _keep(job: Job, reports: list[Report]) -> None:
