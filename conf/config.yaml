@@ -17,6 +17,7 @@ out_dir: null  # a new folder under outputs/; name one to be able to resume
 injection:
   tied: refuse  # what to do with a parameter that two stages share
   skips: true  # whether `every` and `stages` may cut where a tensor goes round the cut
+  count_predictors: false  # whether `stages` counts the predictors' cost, so that cuts depend on the method
 
 predictor_at: {}  # cut name -> a kind, or {kind: NAME, ...arguments}; other cuts use `predictor`
 

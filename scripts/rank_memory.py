@@ -43,6 +43,7 @@ def peaks(overrides: list[str], ranks: int, cap: int = resource.RLIM_INFINITY) -
         port = free.getsockname()[1]
     shared = {"WORLD_SIZE": str(ranks), "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port)}
     shared |= {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
+    shared["MALLOC_MMAP_THRESHOLD_"] = str(2**21)  # as sharded ranks set it, so that like meets like
     executor = ["executor=serial"] if ranks == 1 else ["executor=distributed", "train.shard=true"]
     processes = [
         subprocess.Popen(

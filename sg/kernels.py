@@ -1,5 +1,6 @@
 """Chooses the CPU's matrix-product library by measuring. On some AMD processors oneDNN is twice as fast."""
 
+import ctypes
 import hashlib
 import platform
 import time
@@ -54,6 +55,14 @@ def _remembered_choice() -> str:
 def keep_freed_memory() -> None:
     """Once glibc has freed so large a block, it keeps smaller ones, whose pages then fault in only once."""
     torch.empty(31 * 2**20, dtype=torch.uint8, device="cpu")
+
+
+def return_freed_memory() -> None:
+    """Makes glibc map each large block by itself. Its heap does not reuse the holes that they leave."""
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_threshold = -1, -3
+        ctypes.CDLL(None).mallopt(mmap_threshold, 2**21)
+        ctypes.CDLL(None).mallopt(trim_threshold, 2**26)
 
 
 def processor_name() -> str:

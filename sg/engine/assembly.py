@@ -5,6 +5,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
+from statistics import fmean
 from typing import Any, NamedTuple
 
 import torch
@@ -134,8 +135,19 @@ def _study_loss(
     return reading.value * float(labelled_share(labels)), objective
 
 
-def stage_costs(parts: Split, workers: Sequence[Worker], example: tuple[Any, Any]) -> list[float]:
-    """Roughly, a third of each stage's floating-point operations in a step, with those of its helpers."""
+class Cost(NamedTuple):
+    """Roughly, a third of a stage's floating-point operations in a step."""
+
+    model: float
+    helpers: float
+
+
+def cut_cost(costs: Sequence[Cost]) -> float:
+    """Of the helpers at an average cut, as a share of the model's cost."""
+    return fmean([each.helpers for each in costs[:-1]] or [0]) / max(sum(each.model for each in costs), 1)
+
+
+def stage_costs(parts: Split, workers: Sequence[Worker], example: tuple[Any, Any]) -> list[Cost]:
     costs, stages = [], [worker.stage for worker in workers]
     helpers = [part.module for stage in stages for part in stage.helpers.values()]
     (value, labels), finish = fresh_copy(example), partial(stages[-1].task_loss, labels=example[1])
@@ -150,7 +162,7 @@ def stage_costs(parts: Split, workers: Sequence[Worker], example: tuple[Any, Any
                 outcome = stage.submodel.run(value, finish, input_gradient=True)
             value, activations = detached(outcome.value), detached(outcome.roots)
             del outcome
-            costs.append(float(counter.total + _helper_cost(worker, activations, labels, value)))
+            costs.append(Cost(counter.total, _helper_cost(worker, activations, labels, value)))
     return costs
 
 

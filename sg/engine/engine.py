@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any, Self
@@ -13,7 +14,7 @@ from torch import nn
 from sg import torch_internals
 from sg.cuda_numerics import repeatable_cudnn
 from sg.engine import sharded_checkpoint
-from sg.engine.assembly import Heads, assemble, split_for, stage_costs
+from sg.engine.assembly import Cost, Heads, assemble, cut_cost, split_for, stage_costs
 from sg.engine.codecs import Codec, Compression, resolve_codec
 from sg.engine.diagnostics import diagnose
 from sg.engine.executors import Distributed, Executor
@@ -42,7 +43,7 @@ from sg.optim.roles import hidden_matrices
 from sg.partition.chain import Chain
 from sg.partition.cutting import find_cuts, restored_on_failure
 from sg.partition.deferral import TrialValues, allocate, pending, require_unedited, seeds
-from sg.partition.placement import After, Every
+from sg.partition.placement import After, Balanced, Every
 from sg.partition.probe import device_of, fresh_copy, in_mode
 from sg.predictors.monitor import Monitor
 from sg.python_state.reach import Unwatchable
@@ -131,27 +132,21 @@ class Engine(Unwatchable):
             loss = soft_label_loss if is_soft else default_loss
         if isinstance(loss, nn.Module):
             loss.to(self.device)
+        self._heads_use_loss, self._monitor, generators = True, Monitor(), global_states()
+
+        def cut(rule: After) -> list[Cost]:
+            set_global_states(generators)
+            self._make_stages(rule, loss, num_classes, tied, groups)
+            if self.is_sharded:
+                with_trial_values(self.stages, trial_values)
+            self._make_workers()
+            return stage_costs(self._split, self.workers, self._example)
+
         with restored_on_failure(model):
-            shares = tied == "refuse" and self.method.end_to_end
-            rule = Every() if after is None else after
-            trial, _ = find_cuts(
-                model, rule, self._example[0], tied, carries_skips=True, shares_weights=shares
-            )
-            self.cuts = list(trial.nodes)
-            recipe.groups = settings_by_parameter(model, groups)
-            recipe.hidden = hidden_matrices(model, trial.output)
-            self._split = split_for(model, self.cuts, self._example, loss, self.method.end_to_end)
-            self.stages, self._other_heads = assemble(
-                self._split,
-                trial,
-                self._example,
-                loss,
-                num_classes,
-                self._settings,
-                self.device,
-                self.method.has_heads,
-            )
-        del trial
+            measured = cut(Every() if after is None else after)
+            if isinstance(after, Balanced) and after.count_predictors:
+                measured = cut(replace(after, cut_cost=cut_cost(measured)))
+        costs = [float(sum(each)) for each in measured]
         require_known_settings(groups, (stage.part.learner.optimizer for stage in self.stages))
         self._groups = sorted(map(patterns, groups))
         self.order = Order(len(self.stages), free_running)
@@ -159,11 +154,6 @@ class Engine(Unwatchable):
             raise UsageError(
                 f"{type(self.method).__name__} with these settings needs every stage on every batch."
             )
-        self._heads_use_loss, self._monitor = True, Monitor()
-        generators = global_states()
-        if self.is_sharded:
-            with_trial_values(self.stages, trial_values)
-        self._make_workers()
         if lr_schedule and not all(part.learner.has_rate for stage in self.stages for part in stage.parts):
             raise UsageError(NO_RATE)
         self.timeline = Timeline([stage.name for stage in self.stages]) if trace else None
@@ -172,7 +162,6 @@ class Engine(Unwatchable):
         self._watch = ModelWatch(model)
         self._rates: dict[int, float] = {}
         steady = self._plan_for(PlanContext(len(self.stages), delay, 2**40, seed, clips=clip is not None))
-        costs = stage_costs(self._split, self.workers, self._example)
         self.executor = choose_executor(
             executor, self.device, steady, costs, self.order.free, self._needs_lock_step
         )
@@ -449,6 +438,20 @@ class Engine(Unwatchable):
         guard = Guard(self._split, self.workers, self._watch)
         with self._split.installed():
             return Overlap(guard, [0] * len(self.stages), rank=0).reason is not None
+
+    def _make_stages(
+        self, rule: After, loss: Loss, num_classes: int | None, tied: str, groups: Sequence[Group]
+    ) -> None:
+        model, method, example, recipe = self.model, self.method, self._example, self._settings.recipe
+        shares = tied == "refuse" and method.end_to_end
+        trial, _ = find_cuts(model, rule, example[0], tied, carries_skips=True, shares_weights=shares)
+        self.cuts = list(trial.nodes)
+        recipe.groups = settings_by_parameter(model, groups)
+        recipe.hidden = hidden_matrices(model, trial.output)
+        self._split = split_for(model, self.cuts, example, loss, method.end_to_end)
+        self.stages, self._other_heads = assemble(
+            self._split, trial, example, loss, num_classes, self._settings, self.device, method.has_heads
+        )
 
     def _make_workers(self) -> None:
         self.workers = self.method.workers(self.stages, fresh_copy(self._example))

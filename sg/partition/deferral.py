@@ -21,6 +21,7 @@ from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from sg.errors import UsageError
+from sg.kernels import return_freed_memory
 from sg.partition.tensor_calls import values_read
 from sg.python_state import PythonState
 from sg.python_state.keeping import PLACEHOLDER_MARK
@@ -51,6 +52,7 @@ def deferred(build: Callable[[], Model], seed: int = 0) -> Model:
     `sg.Engine` makes them, each on the rank that needs it. `build` runs more than once, on the CPU, and must
     do all that decides the first weights, such as loading pretrained ones.
     """
+    return_freed_memory()
     recipe = _Recipe(build, seed)
     model, construction = _described(recipe)
     held, aliased = set(model.parameters()), construction.aliased(model)

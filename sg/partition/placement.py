@@ -34,6 +34,10 @@ class Balanced:
 
     k: int
     skips: bool = True
+    count_predictors: bool = False
+    """Whether the engine measures `cut_cost` on a first set of cuts, and then cuts again."""
+    cut_cost: float = 0.0
+    """What a cut adds to the stage before it, as a share of the whole model's cost."""
 
     def names(self, model: nn.Module, example: Any, carries_skips: bool = False) -> list[str]:
         layers = _layer_ends(model, example, carries_skips and self.skips)
@@ -48,7 +52,7 @@ class Balanced:
                     (max(worst, cost), squares + cost**2, [*cuts, end])
                     for start, (worst, squares, cuts) in best.items()
                     if start < end
-                    for cost in [edges[end] - edges[start]]
+                    for cost in [edges[end] - edges[start] + (self.cut_cost if stage < self.k else 0)]
                 )
                 for end in range(stage, len(edges))
             }

@@ -151,7 +151,7 @@ def _cut_rule(injection: Injection) -> list[str] | Every | Balanced:
     if injection.every is not None:
         return Every(injection.every, injection.skips)
     if injection.stages is not None:
-        return Balanced(injection.stages, injection.skips)
+        return Balanced(injection.stages, injection.skips, injection.count_predictors)
     assert injection.after is not None
     return injection.after
 

@@ -137,7 +137,7 @@ CHANGES: list[ConfigEdit] = [
     Added("predictor/critic", "share_readout", old=False, new=None),
     Changed("method/local", "share_readout", old=False, new=None, in_python=True),
     *(Added(f"method/{name}", "refresh", old=1, new=1) for name in ("dni", "sg_prop", "sparse", "unlocked")),
-    Added("method/dni", "refresh", old=1, new=1),
+    Added("config", "injection.count_predictors", old=False, new=False),
     Added("config", "train.codec", old=None, new=None),
     Added("config", "train.shard", old=False, new=None),
     Added("executor/distributed", "replicas", old=1, new=1),

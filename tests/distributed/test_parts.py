@@ -10,7 +10,10 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from torch import nn
 
+import sg
+from sg import methods
 from sg.engine.executors import Distributed, distributed
 from sg.engine.executors.distributed.balance import owners_of
 from sg.engine.executors.distributed.wire import flatten, packed, unflatten, unpacked
@@ -116,3 +119,11 @@ def test_a_torch_without_distributed_imports_the_package_and_refuses_the_executo
         runpy.run_path(str(path))
     with pytest.raises(UsageError, match="needs a build of PyTorch"):
         Distributed()
+
+
+@pytest.mark.parametrize(("method", "cut"), [(methods.Backprop(), "3"), (methods.DNI(), "0")])
+def test_a_costly_critic_moves_a_balanced_cut_forward(method, cut):
+    model = nn.Sequential(*(nn.Linear(32, 32) for _ in range(8)))
+    example, rule = (torch.randn(4, 32), torch.arange(4)), sg.Balanced(2, count_predictors=True)
+    assert sg.Engine(model, rule, example=example, method=method).cuts == [cut]
+    assert sg.Engine(model, sg.Balanced(2), example=example, method=method).cuts == ["3"]

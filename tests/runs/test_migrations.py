@@ -204,7 +204,7 @@ def test_every_rank_is_given_the_runs_defaults(monkeypatch):
     with conf_with("optim/adam", "lr", 0.03):
         weights(2)
     declare(Changed, "optim/adam", "lr", 0.03)
-    monkeypatch.setattr("sg.engine.executors.Distributed.__init__", lambda self, timeout: None)
+    monkeypatch.setattr("sg.engine.executors.Distributed.__init__", lambda self, **settings: None)
     monkeypatch.setattr("sg.runs.lifecycle.run_on_ranks", lambda config, *_: config.optim)
     assert run(compose([*TINY[2:], "executor=distributed", "out_dir=run"]))["lr"] == 0.03
 

@@ -24,6 +24,7 @@ BUILT_IN_METRICS = ("loss", "error", "perplexity", "bits_per_character", "bits_p
 class Injection:
     tied: str
     skips: bool
+    count_predictors: bool
     after: list[str] | None = None
     every: int | None = None
     stages: int | None = None
