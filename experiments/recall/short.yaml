@@ -11,8 +11,8 @@ overrides:
   - optim=muon
   - train.clip=1.0
   - train.batch_size=32
-  - train.steps=2000
-  - train.eval_every=250
+  - train.steps=4000
+  - train.eval_every=500
   - train.kernels=default
   - lr_schedule.kind=cosine
   - lr_schedule.warmup=100
@@ -21,10 +21,10 @@ variants:
   Backprop: [method=backprop]
   Local heads: [method=local]
   Default DNI: [method=dni]
-  DNI with a block: [method=dni, predictor=critic, predictor.blocks=1]
   Corrected 1: [method=corrected, schedule.delay=1]
   Corrected 8: [method=corrected, schedule.delay=8]
+  Undamped 8: [method=corrected, schedule.delay=8, method.damping=false]
 grid:
-  optim.lr: [5e-3, 1e-2]
+  optim.lr: [2.5e-3, 5e-3]
   seed: [0, 1, 2]
 tune: [optim.lr]

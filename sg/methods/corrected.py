@@ -24,9 +24,10 @@ class Corrected(Predicting):
     Its optimiser is given `SG(t) + residual(t - τ)`. The residual is the true gradient less the SG that was
     used, and all are gradients of the stage's parameters.
 
-    `learn_scale` multiplies the SG by the factor that leaves the smallest residual. `damping` multiplies the
-    residual by the share of it that is measured to last for τ steps; without it, the signals sum to the true
-    gradients. Only one batch in `every` has a true gradient, and its residual counts for all of them.
+    `learn_scale` multiplies the SG by the factor that leaves the smallest residual. Where τ is above 1,
+    `damping` multiplies the residual by the share of it that is measured to last for τ steps; without it, the
+    signals sum to the true gradients.
+    Only one batch in `every` has a true gradient, and its residual counts for all of them.
     Predictors are fitted to the true gradient; a critic only with `fit_critic`, since it has its own loss.
     """
 
@@ -143,7 +144,7 @@ class CorrectedWorker(DNIWorker):
     def correct(self, step: int, lag: int, residual: dict[str, Any]) -> Result:
         weight: Tensor | float = self.every
         metrics = {}
-        if self.damping and lag:
+        if self.damping and lag > 1:
             vector = self._flattened(residual["stage"])
             if "persistence" not in self.memory:
                 self.memory["persistence"] = residuals.persistence_state(vector, -(-lag // self.every))
