@@ -26,9 +26,9 @@ class Corrected(Predicting):
 
     `learn_scale` multiplies the SG by the factor that leaves the smallest residual. Where τ is above 1,
     `damping` multiplies the residual by the share of it that is measured to last for τ steps; without it, the
-    signals sum to the true gradients.
-    Only one batch in `every` has a true gradient, and its residual counts for all of them.
-    Predictors are fitted to the true gradient; a critic only with `fit_critic`, since it has its own loss.
+    signals sum to the true gradients. Only one batch in `every` has a true gradient, and its residual counts
+    for all of them. Predictors are fitted to the true gradient; a critic only with `fit_critic`, since it has
+    its own loss.
     """
 
     learn_scale: bool = True

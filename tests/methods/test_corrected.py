@@ -61,7 +61,7 @@ class Rule:
         if method.learn_scale:
             size = running_mean([dot(each, each) for each, _ in self.arrived])
             self.scale = min(1, max(0, running_mean([dot(*pair) for pair in self.arrived]) / size))
-        self.shares.append(self.persistence() if method.damping and self.lag else 1)
+        self.shares.append(self.persistence() if method.damping and self.lag > 1 else 1)
         return mix(synthetic, scale, self.residuals[-1], method.every * self.shares[-1])
 
     def persistence(self):
