@@ -12,6 +12,7 @@ import torch
 from torch import nn
 
 from sg import torch_internals
+from sg.contention import share_cores
 from sg.cuda_numerics import repeatable_cudnn
 from sg.engine import sharded_checkpoint
 from sg.engine.assembly import Cost, Heads, assemble, cut_cost, split_for, stage_costs
@@ -117,6 +118,7 @@ class Engine(Unwatchable):
         self.delay, self.seed, self.step = delay, seed, 0
         if self.device.type == "cpu":
             keep_freed_memory()
+            share_cores()
         self.kernels = resolve_kernels(kernels, self.device, precision)
         self._rate_at = lr_schedule or (lambda step: 1.0)
         self._settings = Settings(

@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 
+from sg.contention import share_cores
 from sg.engine.executors import Distributed
 from sg.randomness import seeded_globals
 from sg.runs.assembly import build_data, build_executor, resolve_device
@@ -38,6 +39,7 @@ def run_to_end(config: Config, show_progress: bool, plot: bool) -> Summary:
     if config.out_dir is not None and (record := RunFolder(config.out_dir).record()):
         config = with_earlier_defaults(config, record["revision"])
     config = replace(config, device=resolve_device(config.device))
+    share_cores()
     executor = build_executor(config)
     if isinstance(executor, Distributed):
         return run_on_ranks(config, executor, partial(_run, show_progress=show_progress, plot=plot))
