@@ -25,7 +25,7 @@ def _gradient(predictor: nn.Module, activation: Tensor, labels: Tensor) -> Tenso
 
 def backprop(workload: Workload) -> Trainer:
     model = workload.case.build(workload.device)
-    optimizer = torch.optim.Adam(model.parameters())
+    optimizer = torch.optim.Adam(model.parameters(), fused=True)
 
     def step(x: Tensor, y: Tensor) -> None:
         optimizer.zero_grad()
@@ -38,7 +38,7 @@ def backprop(workload: Workload) -> Trainer:
 def plain_dni(workload: Workload) -> Trainer:
     """DNI as one would write it in eager PyTorch, with one forward pass of each predictor."""
     stages, predictors = _apart(workload)
-    optimizer = torch.optim.Adam(nn.ModuleList([*stages, *predictors]).parameters())
+    optimizer = torch.optim.Adam(nn.ModuleList([*stages, *predictors]).parameters(), fused=True)
 
     def step(x: Tensor, y: Tensor) -> None:
         optimizer.zero_grad()
@@ -86,7 +86,7 @@ class _Synthesizer(nn.Module):
 
 
 def dni_pytorch(workload: Workload, dni: Any, bf16: bool = False) -> Trainer:
-    """koz4k/dni-pytorch, with its own synthesizers where it has the kind, and its examples' plain Adam."""
+    """koz4k/dni-pytorch, with its own synthesizers where it has the kind, and fused Adam as we have."""
     case = workload.case
     stages, predictors = _apart(workload)
     native = case.predictor in ("Linear", "MLP")
@@ -99,7 +99,8 @@ def dni_pytorch(workload: Workload, dni: Any, bf16: bool = False) -> Trainer:
         for predictor in predictors
     ]
     interfaces = [dni.BackwardInterface(synthesizer) for synthesizer in synthesizers]
-    optimizer = torch.optim.Adam(nn.ModuleList([*stages, *interfaces]).to(workload.device).parameters())
+    modules = nn.ModuleList([*stages, *interfaces]).to(workload.device)
+    optimizer = torch.optim.Adam(modules.parameters(), fused=True)
 
     def step(x: Tensor, y: Tensor) -> None:
         optimizer.zero_grad()

@@ -67,7 +67,8 @@ def _dni_pytorch(workload: Workload, dni: Any) -> Trainer:
     lstm, head, initial = _network(workload)
     synthesizer = dni.BasicSynthesizer(2 * WIDTH, n_hidden=1, hidden_dim=WIDTH, context_dim=CLASSES)
     interface = dni.BackwardInterface(synthesizer)
-    optimizer = torch.optim.Adam(nn.ModuleList([lstm, head, interface]).to(workload.device).parameters())
+    modules = nn.ModuleList([lstm, head, interface]).to(workload.device)
+    optimizer = torch.optim.Adam(modules.parameters(), fused=True)
 
     def step(x: Tensor, y: Tensor) -> None:
         joined = torch.cat(initial, -1)[0]
