@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any
 
 from torch import Tensor, nn
@@ -61,11 +62,12 @@ def ancestors(node: Node, stop: Collection[Node] = ()) -> Iterator[Node]:
                 pending.append(parent)
 
 
-def nearest_weights(tensor: Tensor) -> list[Tensor]:
-    """The weights that produced `tensor`, nearest first."""
+def nearest_weights(tensor: Tensor, count: int, ndim: int | None = None) -> list[Tensor]:
+    """The first `count` weights that produced `tensor`, nearest first; with `ndim`, only such weights."""
     nodes = ancestors(tensor.grad_fn) if tensor.grad_fn else ()
     leaves = (getattr(node, "variable", None) for node in nodes)
-    return [leaf for leaf in leaves if isinstance(leaf, nn.Parameter) and leaf.numel()]
+    weights = (leaf for leaf in leaves if isinstance(leaf, nn.Parameter) and leaf.numel())
+    return list(islice((each for each in weights if ndim in (None, each.ndim)), count))
 
 
 def leaves_of(tensors: Iterable[Tensor]) -> list[Tensor]:

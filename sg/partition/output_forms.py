@@ -27,7 +27,7 @@ def feature_axis(activation: Tensor) -> int:
     """Channels first or features last? The nearest weights tell, unless both axes have their width."""
     if activation.ndim < 3:
         return -1
-    for weight in nearest_weights(activation)[:2]:
+    for weight in nearest_weights(activation, 2):
         widths = weight.shape if weight.ndim == 2 else weight.shape[:1]
         first = weight.ndim != 2 and activation.shape[1] in widths
         if first != (activation.shape[-1] in widths) or (first and weight.ndim == activation.ndim):
@@ -53,7 +53,7 @@ def describe_outputs(activation: Tensor, axis: int, returned: Any) -> tuple[Outp
 def _describe(activation: Tensor, axis: int, index: int, result: Tensor) -> Output | None:
     shape = tuple(result.shape)
     positions = tuple(activation.shape[2:] if axis == 1 else activation.shape[1:-1])
-    widths = {size for weight in nearest_weights(result)[:2] for size in weight.shape}
+    widths = {size for weight in nearest_weights(result, 2) for size in weight.shape}
     own_axis = _result_axis(result, positions)
 
     def output(layout: Layout, features: int | None = own_axis) -> Output:
@@ -83,7 +83,7 @@ def _describe(activation: Tensor, axis: int, index: int, result: Tensor) -> Outp
 
 def _result_axis(result: Tensor, positions: tuple[int, ...]) -> int:
     is_transposed = result.ndim == 3 and result.shape[2:] == positions != result.shape[1:2]
-    if is_transposed and all(len(each) == result.shape[1] for each in nearest_weights(result)[:1]):
+    if is_transposed and all(len(each) == result.shape[1] for each in nearest_weights(result, 1)):
         return 1
     return feature_axis(result)
 

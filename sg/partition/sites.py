@@ -32,8 +32,7 @@ def describe_sites(
     """
     if num_classes is not None and (regression or num_classes < 2):
         raise UsageError("Give either num_classes, at least 2, or regression=True.")
-    weights = nearest_weights(output)
-    matrix = next((each for each in weights if each.ndim == 2), None)
+    matrix = next(iter(nearest_weights(output, 1, ndim=2)), None)
     shapes = {name: tuple(each.shape) for name, each in inputs.items()}
     axes = list(map(feature_axis, activations))
     described = [describe_outputs(*pair, returned) for pair in zip(activations, axes, strict=True)]
@@ -63,7 +62,7 @@ def describe_sites(
                 per_token,
                 readout,
                 shares and bool(outputs or labelled),
-                _final_norm(model, weights) if shares else None,
+                _final_norm(model, output) if shares else None,
                 outputs,
                 shapes,
                 _find_padding(activation, None if per_token else output, inputs) if is_sequence else None,
@@ -72,10 +71,10 @@ def describe_sites(
     return sites
 
 
-def _final_norm(model: nn.Module, weights: Sequence[Tensor]) -> nn.Module | None:
+def _final_norm(model: nn.Module, output: Tensor) -> nn.Module | None:
     """A trainable copy of the norm just before the readout, if there is one."""
-    readout = next(each for each in weights if each.ndim == 2)
-    nearest = {each for each in weights[:4] if each.shape == readout.shape[1:]}
+    (readout,) = nearest_weights(output, 1, ndim=2)
+    nearest = {each for each in nearest_weights(output, 4) if each.shape == readout.shape[1:]}
     for module in model.modules():
         own = set(module.parameters())
         if own and own <= nearest and "Norm" in type(module).__name__:
