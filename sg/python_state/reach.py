@@ -10,6 +10,7 @@ from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, is_dataclass
 from enum import Enum
 from types import (
+    CodeType,
     FunctionType,
     MemberDescriptorType,
     MethodType,
@@ -23,7 +24,17 @@ import torch
 from torch import Tensor, nn
 
 from sg import torch_internals
-from sg.python_state.source import CONSTRUCTORS, Mentions, is_installed, is_known, package, read_bytecode
+from sg.python_state.source import (
+    CONSTRUCTORS,
+    Mentions,
+    codes_in,
+    is_installed,
+    is_known,
+    is_trusted,
+    is_users,
+    package,
+    read_bytecode,
+)
 from sg.python_state.variables import MISSING, Variable, in_cell, in_scope, in_slot, state_of
 
 PLAIN = (bool, int, float, complex, str, bytes, type(None))
@@ -92,6 +103,9 @@ class Reach:
         self.obstacles: dict[int, str] = {}
         self.mentions: dict[int, Mentions] = defaultdict(Mentions)
         """By group, in the code that was followed."""
+        self.trusts_a_library = False
+        """Whether a library's code was passed over. What that calls shows only when it runs."""
+        self.followed: set[CodeType] = set()
         self._model_packages: set[str] = set()
         self._expanded: dict[int, _Expansion] = {}
         for group, roots in enumerate(groups):
@@ -133,6 +147,8 @@ class Reach:
             expansion = self._expanded[id(value)]
             if expansion.mentions is not None:
                 self.mentions[group].add(expansion.mentions)
+                self.followed.update(codes_in(value.__code__))
+            self.trusts_a_library |= expansion.is_trusted
             found += [
                 (key, holder, attribute if name is None else name) for key, holder, name in expansion.places
             ]
@@ -151,10 +167,8 @@ class Reach:
         """Its code, or an instance such as a logger. Modules and their settings are the user's data."""
         if isinstance(value, _Members):
             value = value.kind
-        if isinstance(value, FunctionType):
-            return is_installed(value.__globals__.get("__name__"))
-        if isinstance(value, type):
-            return is_installed(value.__module__)
+        if isinstance(value, FunctionType | type):
+            return is_installed(_home(value)) and not is_trusted(_home(value))
         home = type(value).__module__
         if isinstance(value, nn.Module):
             self._model_packages.add(package(home))
@@ -165,6 +179,15 @@ class Reach:
 _TABLES = {dict, OrderedDict, set}
 _GENERATORS = (random.Random, np.random.RandomState, np.random.Generator, torch.Generator)
 _DATA = (Tensor, Mapping, list, tuple, set, deque, SimpleNamespace, ModuleType, *_GENERATORS)
+
+
+def _home(code: FunctionType | type) -> str | None:
+    # Not a function's __module__, which functools.wraps copies from the wrapped function.
+    return code.__module__ if isinstance(code, type) else code.__globals__.get("__name__")
+
+
+def _is_users_function(member: Any) -> bool:
+    return isinstance(member, FunctionType) and is_users(_home(member))
 
 
 def _is_code(value: Any) -> bool:
@@ -189,6 +212,7 @@ class _Expansion:
         self.children: list[Child] = []
         self.mentions: Mentions | None = None
         self.obstacle: str | None = None
+        self.is_trusted = False
         if torch_internals.is_compiled(value):
             self.obstacle = "a stage is compiled, and runs its compiled code"
         self._expand(value)
@@ -283,7 +307,10 @@ class _Expansion:
                 self._cannot_watch(kind)
                 return
             self.places.append((id(kind), kind, ""))
-            self.children += [item for item in vars(kind).items() if item[0] not in skipped]
+            members = [item for item in vars(kind).items() if item[0] not in skipped]
+            if is_trusted(kind.__module__):
+                self.is_trusted, members = True, [item for item in members if _is_users_function(item[1])]
+            self.children += members
         elif "GraphModuleImpl" in kind.__qualname__:
             self._hold(vars(kind)["forward"])
 
@@ -295,11 +322,12 @@ class _Expansion:
         for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
             if name != "__class__":  # for super()
                 self._variable(id(cell), name, in_cell(cell))
-        if is_known(function):
+        self.is_trusted = is_trusted(_home(function))
+        if self.is_trusted or is_known(function):
             return
         self._hold(vars(function))
         self.mentions, used_globals, forbidden = read_bytecode(function.__code__)
-        if is_installed(function.__globals__.get("__name__")):
+        if is_installed(_home(function)):
             self.mentions = self.mentions.reads_only()
         if forbidden:
             self.obstacle = f"{function.__qualname__} uses {forbidden}"

@@ -81,6 +81,7 @@ class PythonState:
     ) -> None:
         reach = Reach(groups, stops or {})
         self.places, self.obstacles, self.mentions = reach.places, reach.obstacles, reach.mentions
+        self.trusts_a_library, self.followed = reach.trusts_a_library, reach.followed
         places = reach.places.values()
         self._tensor_places = [place for place in places if isinstance(place.holder, Tensor)]
         self.tensors: list[Tensor] = [place.holder for place in self._tensor_places]

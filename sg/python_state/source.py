@@ -7,6 +7,7 @@ import sys
 import sysconfig
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from itertools import chain
 from types import CodeType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 
@@ -16,6 +17,8 @@ HIDDEN_READS |= {"tensor_split", "_pack_padded_sequence", "_pad_packed_sequence"
 
 _KNOWN_PACKAGES = {"torch", "sg", "einops", "math", "_operator", "operator", "itertools", "functools"}
 _KNOWN_PACKAGES |= {"typing", "collections", "abc", "contextlib", "enum", "dataclasses"}
+# Their forward passes keep all state in modules and configs, but can call any code through registries.
+_TRUSTED_PACKAGES = {"transformers", "kernels"}
 # Parts of those packages whose work is a side effect, or depends on more than their arguments.
 _FORBIDDEN = HIDDEN_READS | {"data_ptr", "storage", "untyped_storage", "save", "load", "distributed"}
 _FORBIDDEN |= {"profiler", "manual_seed", "initial_seed", "get_rng_state", "set_rng_state"}
@@ -73,7 +76,7 @@ def read_bytecode(code: CodeType) -> Bytecode:
     mentions, used_globals, forbidden = Mentions(), dict[str, None](), None
     # `a.b.append` and `a.b[key]` start in the source where `a.b` does.
     name_at: dict[Any, str] = {}
-    for step in _instructions(code):
+    for step in chain.from_iterable(map(dis.get_instructions, codes_in(code))):
         named = step.opcode in dis.hasname
         if isinstance(step.argval, str) and (named or step.opcode in dis.hasconst):
             mentions.names.add(step.argval)
@@ -94,11 +97,12 @@ def read_bytecode(code: CodeType) -> Bytecode:
     return Bytecode(mentions, list(used_globals), forbidden)
 
 
-def _instructions(code: CodeType) -> Iterator[dis.Instruction]:
-    yield from dis.get_instructions(code)
+def codes_in(code: CodeType) -> Iterator[CodeType]:
+    """It and those of its inner functions and comprehensions."""
+    yield code
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
-            yield from _instructions(constant)
+            yield from codes_in(constant)
 
 
 def package(module: object) -> str:
@@ -129,3 +133,13 @@ def is_known(value: Any) -> bool:
 
 def is_users(module: str | None) -> bool:
     return not (is_installed(module) or package(module) in _KNOWN_PACKAGES or module == "builtins")
+
+
+def is_trusted(module: str | None) -> bool:
+    return package(module) in _TRUSTED_PACKAGES and is_installed(module)
+
+
+def needs_watching(module: str | None) -> bool:
+    """Whether code there could keep state that decides what a step computes."""
+    home = package(module)
+    return not (home in _KNOWN_PACKAGES or home in sys.stdlib_module_names or is_trusted(module))

@@ -1,6 +1,6 @@
 """Decides how each batch runs: eagerly, eagerly while it is recorded, or from its recording."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from sg import torch_internals
-from sg.engine.executors.cpu_graphs.program import Program, programs
+from sg.engine.executors.cpu_graphs.program import Program, condition, programs
 from sg.engine.executors.cpu_graphs.recording import Recording, Unrecordable, first_line
 from sg.engine.executors.forms import form
 from sg.engine.job import Job, Messages, Metrics, Tick
@@ -32,6 +32,15 @@ class _Kind:
     recordings: list[Recording] = field(default_factory=list)
     programs: dict[Op, Program] | None = None
     refused: bool = False
+    condition: Callable[[Any], bool] | None = None
+    """Whether a batch takes the recorded branches, as on whether it has any padding."""
+    otherwise: "_Kind | None" = None
+
+    def taken_by(self, batch: Any) -> "_Kind":
+        if self.condition is None or self.condition(batch):
+            return self
+        self.otherwise = self.otherwise or _Kind()
+        return self.otherwise.taken_by(batch)
 
 
 class CpuGraphs:
@@ -64,6 +73,7 @@ class CpuGraphs:
         if len(self._kinds) >= _MAX_COUNTED and key not in self._kinds:
             self._kinds = {key: kind for key, kind in self._kinds.items() if kind.recordings}
         kind = self._kinds.get(key) or self._kinds.setdefault(key, _Kind())
+        kind = kind.taken_by(batch)
         kind.seen += 1
         if kind.programs is None and not kind.refused and kind.seen > self._patience:
             try:
@@ -71,6 +81,7 @@ class CpuGraphs:
             except Exception as error:  # whatever keeps a step from being recorded, it can run eagerly
                 kind.refused, kind.recordings, self.reason = True, [], first_line(error)
                 self._replaying = False
+            kind = kind.taken_by(batch)  # it may have got its condition only now
         if kind.programs is not None:
             self.replayed, self._replaying = self.replayed + 1, True
             for task in tasks:
@@ -107,9 +118,13 @@ class CpuGraphs:
             first, second = kind.recordings
             if obstacle := first.obstacle or second.obstacle:
                 raise Unrecordable(obstacle)
-            if first.records != second.records:
+            had_condition, kind.condition = kind.condition is not None, condition(first)
+            if first.records == second.records:
+                kind.programs = programs(first)
+            elif first.conditions != second.conditions and not had_condition:
+                kind.recordings.pop()
+            else:
                 raise Unrecordable("the work differs from batch to batch")
-            kind.programs = programs(first)
 
     def _forget(self, reason: str) -> None:
         self._kinds, self._changes, self._recorded = {}, None, 0

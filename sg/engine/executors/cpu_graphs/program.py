@@ -73,6 +73,28 @@ def programs(recording: Recording) -> dict[Op, Program]:
     return built
 
 
+def condition(recording: Recording) -> Callable[[Any], bool] | None:
+    """Whether Python would take the recorded branches on a batch. None if it took none."""
+    if not (expected := recording.conditions):
+        return None
+    live, calls = set(expected), []
+    for call in reversed(recording.from_batch.calls):
+        if call.kernel._schema.is_mutable or not live.isdisjoint(names_in(call.results)):
+            live.update(names_in(call.arguments))
+            calls.append(call)
+    readers = [record.batch for record in recording.records.values() if record.batch]
+    function = scripted(calls[::-1], [name for names in readers for name in names], list(expected))
+    values = list(expected.values())
+
+    def holds(batch: Any) -> bool:
+        try:
+            return list(map(bool, function(*tensors_in(batch) * len(readers)))) == values
+        except RuntimeError:  # a call that an earlier branch would have skipped
+            return False
+
+    return holds
+
+
 def _joined(pieces: Sequence[Segment | Update]) -> list[Segment | Update]:
     joined: list[Segment | Update] = []
     for piece in pieces:

@@ -14,6 +14,7 @@ from sg import torch_internals
 from sg.engine.executors.forms import WatchedNumber, form
 from sg.engine.job import Job, Messages, Metrics
 from sg.python_state import PythonState
+from sg.python_state.calls import calls_unchecked, checked_calls
 from sg.python_state.reach import is_ordinary
 from sg.python_state.source import HIDDEN_READS
 from sg.stages.part import Part
@@ -31,6 +32,7 @@ _AS_VIEWS = {
     aten.unsqueeze_.default: aten.unsqueeze.default,
     aten.detach_.default: aten.detach.default,
 }
+_READS = (aten._local_scalar_dense.default, aten.is_nonzero.default)
 _EMPTY = torch.empty(0)
 _MAX_CALLS = 50_000
 
@@ -82,6 +84,34 @@ class OpRecord:
     """Those messages, with empty tensors."""
     forms: list[Hashable] = field(default_factory=list)
     metrics: dict[str, Name] = field(default_factory=dict)
+    conditions: dict[Name, bool] = field(default_factory=dict)
+    """What Python found in the tensors that it branched on. They follow from the batch alone."""
+
+
+@dataclass
+class FromBatch:
+    """The calls whose results follow from the batch alone, and so can be made before a step begins."""
+
+    calls: list[Call] = field(default_factory=list)
+    given: set[StorageWeakRef] = field(default_factory=set)
+    storages: set[StorageWeakRef] = field(default_factory=set)
+
+    def add_batch(self, tensors: Sequence[Tensor]) -> None:
+        self.given.update(map(_storage, tensors))
+        self.storages.update(map(_storage, tensors))
+
+    def holds(self, tensor: Tensor) -> bool:
+        return _storage(tensor) in self.storages
+
+    def add(self, call: Call, given: Sequence[Tensor], results: Sequence[Tensor]) -> None:
+        used = set(map(_storage, given))
+        writes = call.kernel._schema.is_mutable
+        # A write to the batch would be made twice.
+        if used <= self.storages and not _draws(call.kernel) and not (writes and used & self.given):
+            self.calls.append(call)
+            self.storages.update(map(_storage, results))
+        elif writes:
+            self.storages -= used
 
 
 class Recording:
@@ -91,6 +121,7 @@ class Recording:
         self.plan, self.records = plan, dict[Op, OpRecord]()
         self.held = {Name(f"held {index}"): each for index, each in enumerate(state.tensors)}
         self.obstacle: str | None = None
+        self.from_batch = FromBatch()
         self._state, self._held_names = state, {_identity(each): name for name, each in self.held.items()}
         self._unfinished = {op for op in plan if not op.lag}
         self._late = {(kind, op.stage) for op in plan if op.lag for kind in op.reads}
@@ -100,9 +131,13 @@ class Recording:
     def complete(self) -> bool:
         return not self._unfinished
 
+    @property
+    def conditions(self) -> dict[Name, bool]:
+        return {name: value for record in self.records.values() for name, value in record.conditions.items()}
+
     def compute(self, job: Job, task: Task, inputs: Sequence[Any]) -> tuple[Messages, Metrics]:
         op = task.op
-        watch = _Watch(self.plan.index(op), WatchedNumber(task.batch), self._held_names)
+        watch = _Watch(self.plan.index(op), WatchedNumber(task.batch), self._held_names, self.from_batch)
         with watch.noting():
             for kind, message in zip(op.reads, inputs, strict=True):
                 known = self._known.pop((kind, op.stage), {})
@@ -110,9 +145,10 @@ class Recording:
                 watch.record.arrivals.append(set(known.values()))
                 if kind == BATCH:
                     watch.record.batch = [watch.assign_id(each) for each in tensors_in(message)]
+                    self.from_batch.add_batch(tensors_in(message))
         token = RECORDER.set(watch)
         try:
-            with _HiddenReads(watch), watch:
+            with checked_calls(self._state, watch.refuse), _HiddenReads(watch), watch:
                 messages, metrics = job.compute(Task(op, watch.number), inputs)
         finally:
             RECORDER.reset(token)
@@ -144,14 +180,19 @@ def _identity(tensor: Tensor) -> Hashable:
     """Equal for tensors that are the same memory. The weak reference keeps its address from being reused."""
     if not (is_ordinary(tensor) and tensor.is_cpu) or torch_internals.is_zero_tensor(tensor):
         raise Unrecordable("a tensor is sparse, complex or of a subclass")
-    storage = StorageWeakRef(tensor.untyped_storage())
-    return storage, tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype
+    return _storage(tensor), tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype
+
+
+def _storage(tensor: Tensor) -> StorageWeakRef:
+    return StorageWeakRef(tensor.untyped_storage())
 
 
 class _Watch(TorchDispatchMode):
-    def __init__(self, index: int, number: WatchedNumber, held: dict[Hashable, Name]) -> None:
+    def __init__(
+        self, index: int, number: WatchedNumber, held: dict[Hashable, Name], from_batch: FromBatch
+    ) -> None:
         super().__init__()
-        self._held = held
+        self._held, self._from_batch = held, from_batch
         self.number, self.record = number, OpRecord()
         self.names: dict[Hashable, Name] = {}
         self.obstacle: str | None = None
@@ -166,7 +207,10 @@ class _Watch(TorchDispatchMode):
         try:
             yield
         except Exception as error:
-            self.obstacle = self.obstacle or first_line(error)
+            self.refuse(first_line(error))
+
+    def refuse(self, reason: str) -> None:
+        self.obstacle = self.obstacle or reason
 
     def assign_id(self, tensor: Tensor) -> Name:
         self._count += 1
@@ -184,7 +228,8 @@ class _Watch(TorchDispatchMode):
 
     def updating(self, function: LearnersCall, tensors: Gradients) -> Gradients:
         self.paused = True
-        results = function(tensors)
+        with calls_unchecked():  # an update stays in Python
+            results = function(tensors)
         with self.noting():
             if self._scope is not None:
                 raise Unrecordable("an update runs inside a forward pass")
@@ -197,7 +242,7 @@ class _Watch(TorchDispatchMode):
     @contextmanager
     def seeded(self, part: Part, phase: str, batch: object) -> Iterator[None]:
         if self._scope is not None:
-            self.obstacle = self.obstacle or "one seeded call runs inside another"
+            self.refuse("one seeded call runs inside another")
         self._scope, self._generator = (part, phase, batch), torch.get_rng_state()
         self.record.pieces.append(Segment())
         yield
@@ -208,18 +253,38 @@ class _Watch(TorchDispatchMode):
         kwargs = kwargs or {}
         if self.obstacle or self.paused or func.namespace == "profiler" or func is aten.promote_types.default:
             return func(*args, **kwargs)
+        if (
+            func in _READS
+            and args[0].dtype == torch.bool
+            and args[0].layout == torch.strided
+            and self._from_batch.holds(args[0])
+        ):
+            return self._condition(func, args[0])
         with self.noting():
             kernel, arguments = self._admitted(func, args, kwargs)
         result = func(*args, **kwargs)
         if not self.obstacle:
+            given = [] if func is aten.lift_fresh.default else tensors_in((args, kwargs))
             with self.noting():
-                self._add(kernel, arguments, result)
+                self._add(kernel, arguments, given, result)
         return result
+
+    def _condition(self, read: Any, tensor: Tensor) -> bool:
+        value = read(tensor)
+        with self.noting():
+            # A copy, since the tensor may be written later.
+            copy = tensor.clone()
+            call = Call(aten.clone.default, [self._name(tensor), None], [self.assign_id(copy)])
+            self._from_batch.calls.append(call)
+            self.record.conditions[call.results[0]] = value
+        return value
 
     def _admitted(self, func: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any, list[Any]]:
         """The kernel to replay, and its arguments."""
         if func is aten.lift_fresh.default and not args[0].ndim:
             func, args, kwargs = aten.scalar_tensor.default, (args[0].item(),), {"dtype": args[0].dtype}
+        elif func is aten.lift_fresh.default and not args[0].numel():
+            func, args, kwargs = aten.zeros.default, (list(args[0].shape),), {"dtype": args[0].dtype}
         elif func in _AS_VIEWS:
             # One name may stand for several tensors, so none may change its shape.
             func = _AS_VIEWS[func]
@@ -234,7 +299,7 @@ class _Watch(TorchDispatchMode):
         rest = func._schema.arguments[len(args) :]
         return func, self.named([*args, *(kwargs.get(each.name, each.default_value) for each in rest)])
 
-    def _add(self, kernel: Any, arguments: list[Any], result: Any) -> None:
+    def _add(self, kernel: Any, arguments: list[Any], given: list[Tensor], result: Any) -> None:
         if kernel._schema.name in ("aten::detach", "aten::alias"):
             return
         if _draws(kernel):
@@ -244,6 +309,7 @@ class _Watch(TorchDispatchMode):
         returns = len(kernel._schema.returns)
         results = [] if not returns else [result] if returns == 1 else list(result)
         self._segment.calls.append(Call(kernel, arguments, map_tensors(self.assign_id, results)))
+        self._from_batch.add(self._segment.calls[-1], given, tensors_in(results))
 
     @property
     def _segment(self) -> Segment:

@@ -70,6 +70,8 @@ def trace_op(cuda: Cuda, job: Job, task: Task, inputs: Sequence[Any]) -> tuple[M
     if generators != generator_state():
         trace.eager_reason = "it draws random numbers in Python"
     trace.eager_reason = _stage_eager_reason(worker.stage) or trace.eager_reason or guard.obstacle(stage)
+    if guard.complete().trusts_a_library:
+        trace.eager_reason = trace.eager_reason or "models of transformers get graphs only on a CPU"
     return dict(zip(task.outputs, messages.values(), strict=True)), metrics, trace
 
 

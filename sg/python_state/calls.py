@@ -1,0 +1,56 @@
+"""Checks, as a step runs, that a trusted library calls no code that the snapshot has not looked into."""
+
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from types import FrameType
+from typing import Any
+
+from sg.python_state.generators import generator_state
+from sg.python_state.snapshot import PythonState
+from sg.python_state.source import needs_watching
+
+_DATACLASS_CONSTRUCTOR = "__create_fn__.<locals>.__init__"
+
+
+@contextmanager
+def checked_calls(state: PythonState, refuse: Callable[[str], None]) -> Iterator[None]:
+    """`refuse` is told why the code inside may not repeat, although `state` stays the same."""
+    if not state.trusts_a_library:
+        yield
+        return
+    if sys.getprofile() is not None:
+        refuse("a profiler hides what its library calls")
+        yield
+        return
+
+    def on_call(frame: FrameType, event: str, _: Any) -> None:
+        code, module = frame.f_code, frame.f_globals.get("__name__")
+        if event != "call" or code in state.followed or not needs_watching(module):
+            return
+        # These constructors are generated, and the snapshot passes over them.
+        if code.co_qualname != _DATACLASS_CONSTRUCTOR and not str(module).startswith("namedtuple_"):
+            refuse(f"a library calls {code.co_qualname}, which cannot be watched")
+
+    before = generator_state()
+    sys.setprofile(on_call)
+    try:
+        yield
+    finally:
+        sys.setprofile(None)
+    if generator_state() != before:
+        refuse("it draws from the generator of Python or NumPy")
+
+
+@contextmanager
+def calls_unchecked() -> Iterator[None]:
+    """For a stretch inside `checked_calls` that will run again in every step."""
+    check = sys.getprofile()
+    is_ours = getattr(check, "__module__", None) == __name__
+    if is_ours:
+        sys.setprofile(None)
+    try:
+        yield
+    finally:
+        if is_ours:
+            sys.setprofile(check)
