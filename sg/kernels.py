@@ -65,6 +65,12 @@ def return_freed_memory() -> None:
         ctypes.CDLL(None).mallopt(trim_threshold, 2**26)
 
 
+def trim_heap() -> None:
+    """Hands the heap's free pages back. Each thread has its own heap, and cannot reuse another's."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
+
+
 def processor_name() -> str:
     cpuinfo = Path("/proc/cpuinfo")
     lines = cpuinfo.read_text().partition("\n\n")[0].splitlines() if cpuinfo.exists() else []

@@ -34,7 +34,7 @@ from sg.engine.timeline import Timeline
 from sg.engine.traced_states import untraced
 from sg.errors import StageError, UsageError, unknown
 from sg.injection import GradientInjector
-from sg.kernels import keep_freed_memory, resolve_kernels
+from sg.kernels import keep_freed_memory, resolve_kernels, trim_heap
 from sg.limits import MAX_DELAY
 from sg.losses import Loss, default_loss, soft_label_loss
 from sg.methods import DNI, Method
@@ -486,6 +486,7 @@ class Engine(Unwatchable):
             for stage, former in zip(self.stages, self._other_heads, strict=True)
         ]
         keep_own_stages(self._split, self.stages, own, sites, self._make_workers, self.device)
+        trim_heap()
         self._watch = ModelWatch(self.model)
 
     def _split_again(self) -> None:

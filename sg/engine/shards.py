@@ -17,12 +17,14 @@ from sg.engine.job import Messages
 from sg.engine.placement import stage_of_tensors, stages_using
 from sg.engine.state import load_stages, stage_state
 from sg.errors import UsageError
+from sg.kernels import trim_heap
 from sg.methods.base import Worker
 from sg.partition.chain import ChainSubmodel
 from sg.partition.paused import portable
 from sg.partition.probe import in_mode
 from sg.partition.splitting import Split
 from sg.python_state import kept_python_state
+from sg.randomness import GENERATOR_LOCK
 from sg.trees import detached
 
 Shard = dict[str, Any]
@@ -56,6 +58,7 @@ class Shards:
         """Around a job: once every rank has come no call is open, and a later one waits for the end."""
         self._executor.all_gather(RUN)
         with self._lock:
+            trim_heap()
             yield
 
     def names(self) -> list[list[str]]:
@@ -175,6 +178,7 @@ class Shards:
         model, part, following = self._split.model, self._stages[self.own[0]].part, self.own[-1] + 1
         with (
             self._lock,
+            GENERATOR_LOCK,
             in_mode(model, training=False),
             kept_python_state([model]),
             torch.random.fork_rng(devices=[]),

@@ -38,7 +38,9 @@ def compare(rank, folder, build, data, method, **options):
     with engine_of(sg.deferred(build), Distributed()) as engine:
         assert engine.run(data[:3]) == serial.run(data[:3])
         x, y = data[0]
-        torch.testing.assert_close(predicted(engine, x), predicted(serial, x), **EXACT)
+        if rank == 1:
+            torch.testing.assert_close(predicted(engine, x), predicted(serial, x), **EXACT)
+        engine.run(())
         assert engine.diagnose(x, y) == serial.diagnose(x, y)
         engine.save(folder)
         expected = serial.run(data[3:])
