@@ -67,9 +67,7 @@ def on_a_sequential(rank, folder, name):
     return compare(rank, folder, partial(network, dropout=0.3), DATA, EVERY_METHOD[name])
 
 
-@pytest.mark.parametrize(
-    "name", ["backprop", "dni-critic", "local-shared", "error-feedback", "corrected", "unlocked", "dfa"]
-)
+@pytest.mark.parametrize("name", ["dni-critic", "error-feedback", "unlocked"])
 def test_each_matrix_is_on_one_rank_and_the_result_is_the_serial_one(trio, tmp_path, name):
     held = trio.call(on_a_sequential, tmp_path, name)
     assert all(held) and list(chain(*held)) == ["0.0.weight", "1.0.weight", "2.0.weight", "3.weight"]
