@@ -11,7 +11,6 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import sg
-from sg.losses import default_loss
 
 LENGTH, BATCH = 32, 4
 
@@ -44,7 +43,7 @@ def main() -> None:
 
     # The embedding is also the output layer, so it would carry true gradients over the cut.
     net = sg.decouple(
-        model, "transformer.h.2", example=training[:BATCH], num_classes=model.config.vocab_size, tied="freeze"
+        model, "transformer.h.2", example=training[:BATCH], loss=lambda output, _: output.loss, tied="freeze"
     )
     groups = [{"params": model.parameters(), "lr": 5e-5}, {"params": net.predictors.parameters(), "lr": 1e-3}]
     optimizer = torch.optim.Adam(groups, fused=True)
@@ -53,16 +52,14 @@ def main() -> None:
         ids = training[torch.randint(len(training), (BATCH,))]
         net.backprop_mix = 1.0 if step < options.warmup else 0.0
         optimizer.zero_grad()
-        with net.conditioned_on(ids[:, 1:]):
-            loss = net(ids, labels=ids).loss
-        loss.backward()
+        net(ids, labels=ids).loss.backward()
         optimizer.step()
         if step + 1 == options.warmup:
             print(f"Held-out perplexity after the warm-up: {perplexity(net, held_out):.1f}")
             net.train()
 
     ids = held_out[:BATCH]
-    print(net.diagnose(ids, ids[:, 1:], lambda output, y: default_loss(output.logits[:, :-1], y)))
+    print(net.diagnose({"input_ids": ids, "labels": ids}, None))
     model = net.remove()
     print(f"Held-out perplexity after: {perplexity(model, held_out):.1f}")
     if options.out:

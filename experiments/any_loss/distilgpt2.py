@@ -14,7 +14,7 @@ from experiments.any_loss.run import METHODS, share
 from experiments.any_loss.tasks import cross_entropy
 
 NAME, CUTS = "distilbert/distilgpt2", ["transformer.h.2", "transformer.h.4"]
-STEPS, BATCH, LENGTH, RATE = 40, 4, 32, 1e-4
+STEPS, BATCH, LENGTH, RATE = 120, 4, 32, 1e-4
 
 
 def windows(split: sg.data.Split) -> torch.Tensor:
@@ -29,7 +29,7 @@ def main() -> None:
     torch.manual_seed(0)
     batches = [(rows[:, :-1], rows[:, 1:]) for rows in training[torch.randint(len(training), (STEPS, BATCH))]]
     losses = {}
-    for method in ("frozen", "default", "backprop"):
+    for method in ("frozen", "backprop", "default", "corrected"):
         engine = sg.Engine(
             AutoModelForCausalLM.from_pretrained(NAME, use_cache=False),
             CUTS,
@@ -43,7 +43,8 @@ def main() -> None:
         engine.run(batches)
         losses[method] = cross_entropy(engine.predict(held_out[:, :-1]), held_out[:, 1:]).item()
         print(f"{method}: {math.exp(losses[method]):.1f}", flush=True)
-    print(f"Gap closed: {share(losses['default'], losses['frozen'], losses['backprop']):.0%}")
+    for method in ("default", "corrected"):
+        print(f"{method} closes {share(losses[method], losses['frozen'], losses['backprop']):.0%} of the gap")
 
 
 if __name__ == "__main__":
