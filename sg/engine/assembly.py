@@ -21,7 +21,7 @@ from sg.partition.sites import describe_sites
 from sg.partition.splitting import Split, split
 from sg.predictors import Site
 from sg.predictors.objective import Objective
-from sg.predictors.side_inputs import SideInputs, argument_names, named_inputs, passed_along
+from sg.predictors.side_inputs import argument_names, named_inputs, passed_along
 from sg.stages.part import Part, Settings
 from sg.stages.stage import Stage
 from sg.stages.stand_in_loss import StandInLoss
@@ -61,7 +61,12 @@ def assemble(
     regression = num_classes is None and is_regression(labels, result)
     names = argument_names(model)
     arguments = named_inputs(names, example[0])
-    scale, objective = _study_loss(model, loss, example, arguments)
+    scale, objective = _study_loss(model, loss, example)
+    if has_heads and objective.is_scaled_by_output:
+        log.warning(
+            "The loss's gradient depends on a scalar that the model computes. Heads cannot know it, and keep "
+            "the example's. Return the parameter itself, and compute the scalar in the loss."
+        )
     stand_ins: list[StandInLoss | None] = []
     former = []
     for boundary, crossing in zip(parts.boundaries, parts.crossing, strict=True):
@@ -119,11 +124,10 @@ def _own_parameters(loss: Loss, model: nn.Module) -> nn.ParameterList:
     return nn.ParameterList(each for each in held if each.requires_grad and each not in in_model)
 
 
-def _study_loss(
-    model: nn.Module, loss: Loss, example: tuple[Any, Any], arguments: SideInputs
-) -> tuple[float, Objective]:
+def _study_loss(model: nn.Module, loss: Loss, example: tuple[Any, Any]) -> tuple[float, Objective]:
     """The loss over its batch mean for the example, and how heads can run it."""
     inputs, labels = fresh_copy(example)
+    arguments = named_inputs(argument_names(model), inputs)
     with untouched(model, loss, training=True), trainable(model.parameters()), whole_graph():
         output = call_with(model, inputs)
         objective, result = Objective(loss, output, labels, arguments), main_output(output)

@@ -87,6 +87,11 @@ class Cut(nn.Module):
         added = {} if "monitor" in state else {"agreements": [], "monitor": Monitor(), "own_optimizer": None}
         super().__setstate__(added | state)
 
+    @property
+    def updates_itself(self) -> bool:
+        """Whether a backward pass changes its predictor."""
+        return bool(self.own_optimizer) or any(self.predictor.own("update"))
+
     def side_inputs(self, value: Any, settings: PassSettings) -> SideInputs:
         return {**settings.inputs, **passed_along(value, (*self.positions, *self.unused))}
 
@@ -212,12 +217,18 @@ class _PredictorHook(Source):
             self.parameter_gradients = gradients
         if scale and math.isfinite(scale):
             cut.note(*synthetic.agreement(grad_output))
-            if self.learns and (observations := synthetic.observations(grad_output)):
-                cut.predictor.update(observations)
-            if cut.own_optimizer and parameters:
-                cut.own_optimizer.step(
-                    parameters, [None if each is None else each / abs(scale) for each in gradients]
-                )
+            # An overflow in the next stage makes a GradScaler skip the loop's step, but not this one.
+            if (
+                self.learns
+                and cut.updates_itself
+                and all(each.isfinite().all() for each in tensors_in(grad_output))
+            ):
+                if observations := synthetic.observations(grad_output):
+                    cut.predictor.update(observations)
+                if cut.own_optimizer and parameters:
+                    cut.own_optimizer.step(
+                        parameters, [None if each is None else each / abs(scale) for each in gradients]
+                    )
         return synthetic.mix(injector, grad_output, self.settings.backprop_mix)
 
     def predict(self, activations: Sequence[Tensor]) -> tuple[Prediction, Sequence[Tensor]]:

@@ -16,7 +16,7 @@ from torch import Tensor
 from sg.errors import UsageError
 from sg.injection.loss_scale import Reading, Trust, watch_gradient
 from sg.losses import Loss, task_loss
-from sg.predictors.objective import BatchLoss, Objective, made
+from sg.predictors.objective import BatchLoss, Objective, batch_tensors, made
 from sg.predictors.outputs import Output, result_positions
 from sg.predictors.side_inputs import SideInputs
 from sg.randomness import global_states, set_global_states
@@ -38,7 +38,7 @@ class DeclaredLoss:
         key = tuple((each.ndim, each.requires_grad) for each in tensors_in(output))
         if key not in self._objectives:
             with same_draws(output):
-                self._objectives[key] = Objective(self.loss, output, labels, inputs)
+                self._objectives[key] = Objective(self.loss, output, labels, inputs, any_factor=True)
         return self._objectives[key]
 
     def on(self, output: Any, labels: Any, inputs: SideInputs) -> LossFor:
@@ -46,9 +46,13 @@ class DeclaredLoss:
         objective, tensors = self.objective(output, labels, inputs), tensors_in(output)
         positions, shapes = result_positions(output), [each.shape for each in tensors]
         kept = (
-            each.detach() if at in objective.read else each.new_empty(0) for at, each in enumerate(tensors)
+            _widened(each if at in objective.read else each.new_empty(0)) for at, each in enumerate(tensors)
         )
         template = TensorSlots(output, range(len(tensors))).fill(kept)
+        own_factor: Tensor | float = 1.0
+        if (own := objective.own_loss) is not None:  # under accumulation, transformers divides by all labels
+            plain = own(tensors[positions[0]].detach(), batch_tensors(labels, inputs))
+            own_factor = (tensors[own.position].detach() / plain).nan_to_num(1, 1, 1)
 
         def sizes_of(each: Output) -> tuple[int, ...]:
             return each.positions(shapes[positions[each.index]])
@@ -56,16 +60,17 @@ class DeclaredLoss:
         def loss_for(outputs: Sequence[Output]) -> BatchLoss | None:
             if not objective.can_use(made(positions, outputs)):
                 return None
-            return BatchLoss(
-                objective, template, positions, sizes_of, labels, inputs, detached(objective.weights)
-            )
+            weights = detached(objective.weights)
+            loss = BatchLoss(objective, template, positions, sizes_of, labels, inputs, weights)
+            loss.own_factor = own_factor
+            return loss
 
         return loss_for
 
     def watch(self, output: Any, labels: Any, inputs: SideInputs) -> Reading:
         """A reading of the factor on the loss, which is filled in by the first gradient at `output`."""
         objective, reading = self.objective(output, labels, inputs), Reading()
-        leaves = map_tensors(lambda each: each.detach().requires_grad_(each.grad_fn is not None), output)
+        leaves = map_tensors(lambda each: _widened(each).requires_grad_(each.grad_fn is not None), output)
         pairs = [
             pair for pair in zip(tensors_in(output), tensors_in(leaves), strict=True) if pair[1].requires_grad
         ]
@@ -81,6 +86,12 @@ class DeclaredLoss:
                 measure = partial(_factor, _HALF_TOLERANCE if is_half else _TOLERANCE)
                 watch_gradient(tensor, reading, measure, gradient)
         return reading
+
+
+def _widened(tensor: Tensor) -> Tensor:
+    """Detached. Without a GradScaler's factor, its gradient would underflow in float16."""
+    is_cast = tensor.dtype == torch.float16 and torch.is_autocast_enabled(tensor.device.type)
+    return tensor.detach().float() if is_cast else tensor.detach()
 
 
 def _factor(tolerance: float, expected: Tensor, gradient: Tensor) -> tuple[float, Trust]:

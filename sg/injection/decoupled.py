@@ -65,6 +65,8 @@ class Decoupled(nn.Module):
         self._stand_ins = stand_ins
         self._loss_scale = LossScale()
         self._loss = None if loss is None else DeclaredLoss(loss)
+        if loss is not None:
+            self.predictors.first_labels = _FirstLabels()
         self._argument_names, self._updates = argument_names(model), UpdateCheck()
         self._model_mode = model.training
         setattr(model, DECOUPLED_MARK, True)
@@ -251,11 +253,13 @@ class Decoupled(nn.Module):
             if cut.name not in current.activations:
                 self._inject_for_skipped(cut, current, injected)
         output = self._checked_for_leaks(output, current)
-        if self._read_loss(output, current.settings, context.loss_scale, self._loss_scale):
-            # The loop's own call is about to change the loss's state.
+        has_state = self._read_loss(output, current.settings, context.loss_scale, self._loss_scale)
+        if self._loss is not None:
+            # By the backward pass, the loop's own call or a later batch may have changed the loss.
             with same_draws(output):
                 for hook in current.hooks:
-                    hook.early = hook.predict(hook.activations)
+                    if has_state or not (hook.transformed or hook.cut.updates_itself):
+                        hook.early = hook.predict(hook.activations)
         if len(current.nodes) < len(current.activations):
             self._require_frozen_ties(current)
             # A cut ran without gradients. A reentrant checkpoint that reruns it finds its settings there.
@@ -276,12 +280,11 @@ class Decoupled(nn.Module):
             return False
         settings.loss_for = self._loss.on(output, labels, inputs)
         settings.scale = self._loss.watch(output, labels, inputs) if stated is None else Reading(stated)
-        # As in the engine, which has the labels from the start: a norm would hide a target's size.
-        if is_regression(labels, main_output(output)):
-            for cut in self.predictors.cuts:
-                for head in cut.predictor.modules() if not cut.predictor.sites[0].num_classes else ():
-                    if isinstance(head, Head):
-                        head.norm = None
+        self.predictors.first_labels.note(is_regression(labels, main_output(output)))
+        for cut in self.predictors.cuts:
+            for head in cut.predictor.modules() if not cut.predictor.sites[0].num_classes else ():
+                if isinstance(head, Head):
+                    head.skips_norm = bool(self.predictors.first_labels.are_targets)
         return self._loss.objective(output, labels, inputs).has_state
 
     def _note(self, place: Place, value: Any) -> None:
@@ -337,8 +340,26 @@ def _computed(output: Any) -> list[Tensor]:
     return [tensor for tensor in tensors_in(output) if tensor.grad_fn is not None]
 
 
+class _FirstLabels(nn.Module):
+    """Whether they were targets, whose size a head's norm would hide. The engine has its example for this."""
+
+    are_targets: bool | None = None
+
+    def note(self, are_targets: bool) -> None:
+        if self.are_targets is None:
+            self.are_targets = are_targets
+
+    def get_extra_state(self) -> Tensor:
+        return torch.tensor([] if self.are_targets is None else [self.are_targets], dtype=torch.bool)
+
+    def set_extra_state(self, state: Tensor) -> None:
+        self.are_targets = next(iter(state.tolist()), None)
+
+
 class _Cuts(nn.Module):
     """All that decoupling adds to a model, so that one `state_dict` saves it."""
+
+    first_labels: _FirstLabels
 
     def __init__(self, cuts: Sequence[Cut]) -> None:
         super().__init__()

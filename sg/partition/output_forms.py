@@ -1,6 +1,7 @@
 """Works out, from a trial pass, how a head at some activation can make the model's outputs."""
 
 import math
+import re
 from dataclasses import replace
 from typing import Any
 
@@ -8,19 +9,21 @@ import torch
 from torch import Tensor
 
 from sg.partition.crossings import ancestors, nearest_weights
-from sg.predictors.outputs import ENDINGS, Layout, Output, results
+from sg.predictors.outputs import Layout, Output, results
 
-_RESHAPING = (
-    "View",
-    "Squeeze",
-    "Unsqueeze",
-    "Transpose",
-    "Permute",
-    "Clone",
-    "ToCopy",
-    "UnsafeView",
-    "Split",
+# Steps that may follow a model's last function, and leave its range much as it is.
+_AFTER_ENDING = re.compile(
+    "(View|Squeeze|Unsqueeze|Transpose|Permute|Clone|ToCopy|UnsafeView|Split|Unbind|Select|Slice|Index|Clamp|Add)"
 )
+_TOLERANCE = 1e-2
+# By autograd's node: the ending that has its range, for a part of a softmax's row too, and that range.
+_RANGES = {
+    **dict.fromkeys(("Sigmoid", "Softmax"), ("sigmoid", 0, 1)),
+    **dict.fromkeys(("LogSigmoid", "LogSoftmax", "Log"), ("log_sigmoid", -math.inf, 0)),
+    **dict.fromkeys(("Softplus", "Relu", "Abs", "Pow"), ("softplus", 0, math.inf)),
+    "Tanh": ("tanh", -1, 1),
+    "Exp": ("exp", 0, math.inf),
+}
 
 
 def feature_axis(activation: Tensor) -> int:
@@ -102,11 +105,22 @@ def _embeds_targets(activation: Tensor, result: Tensor) -> bool:
 
 
 def _ending(result: Tensor, axis: int | None) -> str | None:
-    node = result.grad_fn
-    while node is not None and node.name().startswith(_RESHAPING):
-        node = node.next_functions[0][0]
-    name = "" if node is None else node.name().partition("Backward")[0].lower()
-    if name.replace("log", "log_") in ENDINGS:
-        return name.replace("log", "log_")
-    lengths = torch.linalg.vector_norm(result.detach().float(), dim=axis or -1)
-    return "normalize" if name == "div" and bool(((lengths - 1).abs() < 1e-2).all()) else None
+    """From the values, where they show it, and else from the last function whose range they keep to."""
+
+    def is_near(values: Tensor, number: float) -> bool:
+        return bool(((values - number).abs() < _TOLERANCE).all())
+
+    node, values = result.grad_fn, result.detach().float()
+    while node is not None and _AFTER_ENDING.match(node.name()):
+        parents = [parent for parent, _ in node.next_functions if parent is not None]
+        node = parents[0] if len(parents) == 1 else None
+    name = "" if node is None else node.name().partition("Backward")[0]
+    if axis is not None and result.ndim > 1 and result.shape[axis] > 1:
+        if is_near(values.logsumexp(axis), 0):
+            return "log_softmax"
+        if name != "Sigmoid" and values.min() >= 0 and is_near(values.sum(axis), 1):
+            return "softmax"
+        if name == "Div" and is_near(torch.linalg.vector_norm(values, dim=axis), 1):
+            return "normalize"
+    ending, least, most = _RANGES.get(name, (None, 0, 0))
+    return ending if least - _TOLERANCE <= values.min() and values.max() <= most + _TOLERANCE else None

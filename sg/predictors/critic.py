@@ -116,7 +116,7 @@ class Critic(Head, Predictor):
     def error_weight(self, activation: Tensor) -> Tensor | float:
         """The gradient through a norm grows as the activation shrinks. This undoes that."""
         weight = _MAP_MATCHING if self.subpixels else 1.0
-        if self.norm is None:
+        if self.norm is None or self.skips_norm:
             return weight
         if self.subpixels or not self.per_token:
             squares = activation.square().mean(tuple(range(1, activation.ndim)), keepdim=True)

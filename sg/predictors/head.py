@@ -32,7 +32,7 @@ class Head(nn.Module):
 
     # These defaults also serve a head that 0.1.0 pickled.
     target: Output | None = None
-    shares_readout = False
+    shares_readout = skips_norm = False
     subpixels: Sequence[int] = ()
     """For a head from a map to a finer one: how many outputs each position gives along each axis."""
     readout: Tensor
@@ -91,7 +91,7 @@ class Head(nn.Module):
     def features(self, activation: Tensor, context: Context) -> Tensor:
         """All of the head but a shared readout."""
         features = self._summary(activation, context)
-        if self.norm is not None:
+        if self.norm is not None and not self.skips_norm:
             features = self.norm(features)
         rows = self.direct(features) if self.deep is None else self.direct(features) + self.deep(features)
         rows = self.final_norm(rows) if self.shares_readout else rows

@@ -1,7 +1,7 @@
 """The user's loss, as a function of what a head gives in place of the model's output."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from typing import Any, NamedTuple
 
 import torch
@@ -41,9 +41,14 @@ class OwnLoss(NamedTuple):
 
 
 class Objective:
-    """A loss, and what one call showed about it. `output` comes from the model, and has its graph."""
+    """A loss, and what one call showed about it. `output` comes from the model, and has its graph.
 
-    def __init__(self, loss: Loss, output: Any, labels: Any, inputs: SideInputs) -> None:
+    With `any_factor`, the model's own loss may be a multiple of the default one, which the caller measures.
+    """
+
+    def __init__(
+        self, loss: Loss, output: Any, labels: Any, inputs: SideInputs, any_factor: bool = False
+    ) -> None:
         self.loss = loss
         copy = map_tensors(lambda each: each.detach().requires_grad_(each.requires_grad), output)
         tensors, reads = tensors_in(copy), _Reads()
@@ -55,20 +60,37 @@ class Objective:
             self.has_state = bool(state.update() or state.written_since(versions))
             """Whether a call changes something. The heads' calls are then taken back."""
             self.weights = [each for each in reads.tensors.values() if _is_trained(each)]
-            """The parameters that it reads, its own or the model's."""
+            """The parameters that it reads: its own, the model's, or those in the output."""
+            returned = (
+                each
+                for each, twin in zip(tensors_in(output), tensors, strict=True)
+                if id(twin) in reads.tensors
+            )
+            self.weights += filter(_is_trained, returned)
             leaves = [each for each in tensors if each.requires_grad]
             pairs = zip(leaves, _gradients(value, leaves), strict=True)
             used = {id(leaf) for leaf, gradient in pairs if gradient is not None}
             # State and weights would have changed by the time that a late backward pass read them.
             self.has_curvature = not (self.has_state or self.weights) and _has_curvature(value, leaves)
             """Whether a critic can differentiate it twice."""
+            given = zip(tensors_in(output), tensors, strict=True)
+            scalars = [twin for each, twin in given if not each.ndim and each.grad_fn is not None]
+            self.is_scaled_by_output = _depends_on(value, [each for each in leaves if each.ndim], scalars)
+            """Whether its gradient depends on a scalar that the model computes, such as a temperature."""
         self.used = [position for position, each in enumerate(tensors) if id(each) in used]
         """The positions among the output's tensors to which it sends a gradient."""
         self.read = [
             place for place, each in enumerate(tensors) if id(each) in reads.tensors or each is value
         ]
         self.returned_weights = [each for each in tensors_in(output) if isinstance(each, nn.Parameter)]
-        self.own_loss = _find_own_loss(output, self.used, batch_tensors(labels, inputs))
+        self.own_loss = _find_own_loss(output, self.used, batch_tensors(labels, inputs), any_factor)
+        self.handed_on = {
+            position: name
+            for position, each in enumerate(tensors_in(output))
+            for name, given in inputs.items()
+            if each.is_set_to(given)
+        }
+        """The inputs that the model returns as they are."""
 
     def can_use(self, made: Sequence[int]) -> bool:
         """Whether a head that makes the tensors at these positions would get a gradient."""
@@ -113,6 +135,8 @@ class BatchLoss:
         self.labels, self.batch, self.copies = labels, batch_tensors(labels, inputs), copies
         self.weight: Tensor | None = None
         """How much one sample or token counts, as the first call of `differentiate` showed."""
+        self.own_factor: Tensor | float = 1.0
+        """The model's own loss over the default one."""
         self.has_plain_labels = True
         """Whether the labels are a class or a target for each row of the first output."""
 
@@ -131,7 +155,11 @@ class BatchLoss:
         with objective.undone(), _reading(objective.weights, self.copies):
             # Copies, since a loss may overwrite the output.
             given = finished if objective.loss is default_loss else [each.clone() for each in finished]
-            own = [] if objective.own_loss is None else [objective.own_loss(finished[0], self.batch)]
+            own = (
+                []
+                if objective.own_loss is None
+                else [objective.own_loss(finished[0], self.batch) * self.own_factor]
+            )
             value = task_loss(objective.loss, slots.fill([*given, *own]), self.labels)
             found = _gradients(value, [*rows, *finished], create_graph)
         if self.weight is None:
@@ -223,7 +251,18 @@ def _has_curvature(value: Tensor, leaves: Sequence[Tensor]) -> bool:
     return True
 
 
-def _find_own_loss(output: Any, used: Sequence[int], batch: Mapping[str, Tensor]) -> OwnLoss | None:
+def _depends_on(value: Tensor, leaves: Sequence[Tensor], scalars: Sequence[Tensor]) -> bool:
+    with suppress(RuntimeError):  # it has no second derivative
+        for gradient in _gradients(value, leaves, create_graph=True) if scalars else ():
+            slopes = () if gradient is None else _gradients(gradient.square().sum(), scalars)
+            if any(each is not None and each != 0 for each in slopes):
+                return True
+    return False
+
+
+def _find_own_loss(
+    output: Any, used: Sequence[int], batch: Mapping[str, Tensor], any_factor: bool
+) -> OwnLoss | None:
     """The first candidate whose gradient is that of a scalar which the loss uses."""
     tensors = tensors_in(output)
     for result in [tensors[position] for position in result_positions(output)[:1]]:
@@ -239,6 +278,7 @@ def _find_own_loss(output: Any, used: Sequence[int], batch: Mapping[str, Tensor]
                     if _fits(candidate.labels(batch), result):
                         with torch.enable_grad():
                             (ours,) = torch.autograd.grad(candidate(leaf, batch), leaf)
+                        ours = ours * (true.norm() / ours.norm()) if any_factor else ours
                         misfits[candidate] = float((ours - true).norm() / true.norm())
             # By name first, since an example with no padding cannot tell `labels` from `input_ids`.
             for candidate in sorted(misfits, key=lambda each: "label" not in each.name):

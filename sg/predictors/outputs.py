@@ -65,6 +65,7 @@ ENDINGS: dict[str, Callable[[Tensor, int], Tensor]] = {
     "log_softmax": lambda rows, axis: rows.log_softmax(axis),
     "normalize": lambda rows, axis: F.normalize(rows, dim=axis),
     "sigmoid": lambda rows, _: torch.sigmoid(rows),
+    "log_sigmoid": lambda rows, _: F.logsigmoid(rows),
     "tanh": lambda rows, _: torch.tanh(rows),
     "softplus": lambda rows, _: F.softplus(rows),
     "exp": lambda rows, _: torch.exp(rows),

@@ -186,8 +186,11 @@ def _home(code: FunctionType | type) -> str | None:
     return code.__module__ if isinstance(code, type) else code.__globals__.get("__name__")
 
 
-def _is_users_function(member: Any) -> bool:
-    return isinstance(member, FunctionType) and is_users(_home(member))
+def _is_followed(name: str, member: Any) -> bool:
+    """Of a trusted class's members: its data, and the functions that the user has put there."""
+    if isinstance(member, FunctionType):
+        return is_users(_home(member))
+    return isinstance(member, Tensor | dict | list | set) and not name.startswith("__")
 
 
 def _is_code(value: Any) -> bool:
@@ -270,6 +273,11 @@ class _Expansion:
         kind = type(value)
         if isinstance(value, _ATTENTION) and not value.training:
             self.obstacle = "attention in eval mode takes another kernel while it is recorded"
+        if isinstance(value, nn.Module):
+            swap = functools.partial(object.__setattr__, value, "__class__")
+            self.places.append(
+                ((id(value), "__class__"), Variable(functools.partial(type, value), swap), "__class__")
+            )
         if variable := state_of(value):
             self.places.append((id(value), variable, None))
         if isinstance(value, ModuleType) or inspect.isroutine(value):
@@ -309,7 +317,7 @@ class _Expansion:
             self.places.append((id(kind), kind, ""))
             members = [item for item in vars(kind).items() if item[0] not in skipped]
             if is_trusted(kind.__module__):
-                self.is_trusted, members = True, [item for item in members if _is_users_function(item[1])]
+                self.is_trusted, members = True, [item for item in members if _is_followed(*item)]
             self.children += members
         elif "GraphModuleImpl" in kind.__qualname__:
             self._hold(vars(kind)["forward"])

@@ -31,12 +31,13 @@ class StandInLoss:
     ) -> None:
         self.objective, self.positions = objective, result_positions(output)
         tensors, batch = tensors_in(output), batch_tensors(labels, inputs)
-        self.from_batch = {
-            position: name
-            for position in objective.read
-            for name, given in batch.items()
-            if position not in objective.used and _same(given, tensors[position])
-        }
+        self.from_batch = {}
+        for position in (each for each in objective.read if each not in objective.used):
+            equal = [name for name, given in batch.items() if _same(given, tensors[position])]
+            # Two masks may be equal in the example, and in no later batch.
+            equal = [name for name in equal if name == objective.handed_on.get(position)] or equal
+            if len(equal) == 1:
+                self.from_batch[position] = equal[0]
         """The tensors that the model only hands on to the loss, such as a mask."""
         needed = {each for each in objective.read if tensors[each].ndim and each not in self.from_batch}
         # Unless it is a parameter, a tensor that the loss reads differs from batch to batch.
@@ -55,6 +56,9 @@ class StandInLoss:
             else each.clone()
             for position, each in enumerate(tensors)
         ]
+        for position, each in enumerate(tensors):
+            # The loss is given the stage's copy in place of the parameter.
+            kept[position] = next(filter(each.is_set_to, objective.weights), kept[position])
         self.template = TensorSlots(output, range(len(tensors))).fill(kept)
         self.sizes = {each: _find_sizes(each, batch) for site in self.sites for each in site.outputs}
 

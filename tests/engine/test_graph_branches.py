@@ -139,3 +139,28 @@ def test_a_method_that_is_patched_in_mid_run_is_followed(monkeypatch):
 
     found = compared(lambda: steady("llama", 42), between=patch)
     assert found["graph_steps"] > 0, found
+
+
+def test_a_swapped_class_and_a_trusted_classes_data_are_followed(monkeypatch):
+    original, cases = modeling_llama.LlamaMLP.forward, []
+    monkeypatch.setattr(modeling_llama.LlamaMLP, "options", {}, raising=False)
+    monkeypatch.setattr(
+        modeling_llama.LlamaMLP, "forward", lambda self, x: original(self, x) * self.options["k"]
+    )
+
+    class Doubled(modeling_llama.LlamaMLP):
+        def forward(self, x):
+            return 2 * super().forward(x)
+
+    def make():
+        modeling_llama.LlamaMLP.options["k"] = 1.0
+        cases.append(specimen("llama"))
+        return replace(cases[-1], batches=cases[-1].batches[:1] * 24)
+
+    def change(step):
+        if step == 6:
+            cases[-1].model.model.layers[0].mlp.__class__ = Doubled
+        if step == 18:
+            modeling_llama.LlamaMLP.options["k"] = 3.0
+
+    assert compared(make, between=change)["graph_steps"] > 6

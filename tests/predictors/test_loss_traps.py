@@ -1,0 +1,145 @@
+"""Outputs and loops on which a head could run another loss than the user's."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+import transformers
+from torch import nn
+
+import sg
+from tests.predictors.test_any_loss import WIDTH, assert_same, case, classes, engine_for, network, own_loop
+from tests.predictors.test_interface import Stateful
+
+
+class Ended(nn.Module):
+    def __init__(self, ending):
+        super().__init__()
+        self.body, self.ending = network(), ending
+        self.log_spread = nn.Parameter(torch.zeros(WIDTH, dtype=torch.float64))
+
+    def forward(self, x, first=None, second=None):
+        return self.ending(self.body(x), self.log_spread, first)
+
+
+def ending_found(ending):
+    net = sg.decouple(
+        Ended(lambda z, *_: ending(z)), "body.0", example=torch.randn(6, 5).double(), loss=F.mse_loss
+    )
+    return net.predictors.cuts[0].predictor.sites[0].outputs[0].ending
+
+
+@pytest.mark.parametrize(
+    ("ending", "expected"),
+    [
+        (lambda z: (z.softmax(1) + 1e-9).log(), "log_softmax"),
+        (lambda z: z[:, None].log_softmax(-1)[:, -1], "log_softmax"),
+        (lambda z: z.exp() / z.exp().sum(1, keepdim=True), "softmax"),
+        (lambda z: z.sigmoid()[:, 0], "sigmoid"),
+        (lambda z: z.sigmoid().clamp(1e-6, 1 - 1e-6), "sigmoid"),
+        (lambda z: z.softmax(1)[:, 1], "sigmoid"),
+        (lambda z: z.sigmoid().log(), "log_sigmoid"),
+        (lambda z: F.softplus(z) + 1e-3, "softplus"),
+        (lambda z: z.tanh() + 5, None),
+        (lambda z: z.tanh() + z, None),
+        (lambda z: z, None),
+    ],
+)
+def test_a_heads_output_has_the_range_of_the_models(ending, expected):
+    assert ending_found(ending) == expected
+
+
+def gaussian(output, labels):
+    return (((output[0] - labels) / output[1].exp()).square() / 2 + output[1]).mean()
+
+
+def test_heads_follow_a_parameter_that_the_model_returns(caplog):
+    data, model = case("huber")[1], Ended(lambda z, log_spread, _: (z, log_spread))
+    engine = engine_for(model, data, gaussian, cuts=["body.0"])
+    engine.run(data)
+    assert engine.model.log_spread.all() and not caplog.text
+    assert_same(engine.model, own_loop(model, data, gaussian, ["body.0"]).model)
+    engine_for(Ended(lambda z, log_spread, _: (z, log_spread.mean())), data, gaussian, cuts=["body.0"])
+    assert "a scalar that the model computes" in caplog.text
+
+
+def injected(owner, cut):
+    seen = []
+    owner.injectors[cut].register_full_backward_pre_hook(
+        lambda _, gradients: seen.append(gradients[0].clone())
+    )
+    return seen
+
+
+def weighted(output, labels, weights):
+    return (F.cross_entropy(output, labels, reduction="none") * weights).mean()
+
+
+def test_of_two_equal_masks_the_loss_gets_the_one_that_the_model_returns():
+    x, y, ones, half = torch.randn(4, 5).double(), classes(4), torch.ones(4), torch.tensor([0.0, 0, 1, 1])
+    example = [((x, ones, ones.clone()), y)]
+    model = Ended(lambda z, _, mask: (z, mask))
+    engine = engine_for(model, example, lambda output, y: weighted(output[0], y, output[1]), cuts=["body.0"])
+    seen = injected(engine, "body.0")
+    engine.run([((x, half, ones), y)])
+    assert seen[0].any(1).equal(half.bool())
+
+
+def test_each_batch_in_flight_has_its_own_settings_of_the_loss():
+    x, y, settings, total = torch.randn(4, 5).double(), classes(4), {}, 0
+    net = sg.decouple(network(), "0", example=x, loss=lambda *pair: weighted(*pair, settings["mask"]))
+    seen = injected(net, "0")
+    for mask in ([1, 1, 0, 0], [0, 0, 1, 1]):
+        settings["mask"] = torch.tensor(mask)
+        with net.conditioned_on(y):
+            total = total + weighted(net(x), y, settings["mask"])
+    total.backward()
+    assert sorted(each.any(1).tolist() for each in seen) == [[0, 0, 1, 1], [1, 1, 0, 0]]
+
+
+def synthetic(net, x, y, loss, scale=1.0, half=False):
+    seen = injected(net, "0")
+    with torch.autocast("cpu", torch.float16, enabled=half), net.conditioned_on(y):
+        value = loss(net(x), y)
+    (value * scale).backward()
+    return seen[0].float() / scale
+
+
+def test_a_small_gradient_survives_float16_under_a_scale():
+    def loss(output, labels):
+        return 1e-7 * F.cross_entropy(output, labels, weight=torch.arange(1.0, 1 + WIDTH))
+
+    x, y = torch.randn(64, 5), classes(64)
+    net = sg.decouple(network().float(), "0", example=x, loss=loss)
+    expected, found = synthetic(net, x, y, loss), synthetic(net, x, y, loss, 2.0**30, half=True)
+    assert (found - expected).norm() < 0.05 * expected.norm()
+
+
+def test_an_overflow_in_the_next_stage_does_not_reach_a_predictors_own_update():
+    x, y = case("cross-entropy")[1][0]
+    net = sg.decouple(network(), "0", example=x, loss=F.cross_entropy, predictor=Stateful)
+    net.model[1].register_full_backward_pre_hook(lambda _, gradients: (gradients[0] * torch.inf,))
+    synthetic(net, x, y, F.cross_entropy)
+    (predictor,) = net.predictors.cuts[0].predictor.members
+    assert predictor.weight.eq(1).all() and not predictor.mean.any()
+
+
+@pytest.mark.parametrize("soft_first", [False, True])
+def test_mixed_kinds_of_label_leave_the_head_as_it_is_across_a_save(soft_first):
+    x, y = case("cross-entropy")[1][0]
+    first, second = (y, F.one_hot(y, WIDTH).double())[:: -1 if soft_first else 1]
+    net, resumed = (sg.decouple(network(), "0", example=x, loss=F.cross_entropy) for _ in range(2))
+    before, later, after = (synthetic(net, x, each, F.cross_entropy) for each in (first, second, first))
+    resumed.load_state_dict(net.state_dict())
+    assert before.equal(after) and later.equal(synthetic(resumed, x, second, F.cross_entropy))
+
+
+def test_the_sg_follows_the_divisor_of_a_models_own_loss():
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 2, "num_attention_heads": 1}
+    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=9, **sizes))
+    ids = torch.randint(9, (2, 5))
+    net = sg.decouple(model, "model.layers.0", example=ids, loss=lambda output, _: output.loss)
+    seen = injected(net, "model.layers.0")
+    for count in (32, None, 16):
+        net(ids, labels=ids, num_items_in_batch=count).loss.backward()
+    assert seen[1].any()
+    torch.testing.assert_close([4 * seen[0], 2 * seen[2]], [seen[1]] * 2)
