@@ -3,6 +3,7 @@
 defaults:
   - override /data: tokens
   - override /model: hf
+  - override /method: corrected  # on a pretrained model, dni is no better than frozen blocks
   - override /injection: named
   - override /optim: adamw
 

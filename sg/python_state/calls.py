@@ -1,5 +1,6 @@
 """Checks, as a step runs, that a trusted library calls no code that the snapshot has not looked into."""
 
+import gc
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -24,20 +25,30 @@ def checked_calls(state: PythonState, refuse: Callable[[str], None]) -> Iterator
         yield
         return
 
+    collecting = False
+
+    def on_collection(phase: str, _: Any) -> None:
+        """Other objects' finalisers run wherever a collection happens to start."""
+        nonlocal collecting
+        if sys.getprofile() is on_call:
+            collecting = phase == "start"
+
     def on_call(frame: FrameType, event: str, _: Any) -> None:
         code, module = frame.f_code, frame.f_globals.get("__name__")
-        if event != "call" or code in state.followed or not needs_watching(module):
+        if event != "call" or collecting or code in state.followed or not needs_watching(module):
             return
         # These constructors are generated, and the snapshot passes over them.
         if code.co_qualname != _DATACLASS_CONSTRUCTOR and not str(module).startswith("namedtuple_"):
             refuse(f"a library calls {code.co_qualname}, which cannot be watched")
 
     before = generator_state()
+    gc.callbacks.append(on_collection)
     sys.setprofile(on_call)
     try:
         yield
     finally:
         sys.setprofile(None)
+        gc.callbacks.remove(on_collection)
     if generator_state() != before:
         refuse("it draws from the generator of Python or NumPy")
 

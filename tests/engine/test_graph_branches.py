@@ -1,5 +1,6 @@
 """CPU graphs of models that branch on their batch, and of models from transformers."""
 
+import gc
 from dataclasses import replace
 
 import pytest
@@ -13,6 +14,8 @@ from transformers.models.llama import modeling_llama
 from sg import methods
 from sg.engine.executors import Serial, Threads
 from sg.engine.executors.cpu_graphs import graphs
+from sg.python_state import PythonState
+from sg.python_state.calls import checked_calls
 from tests.partition.training import engine_of, seed_all
 from tests.zoo import Specimen, specimen
 
@@ -164,3 +167,18 @@ def test_a_swapped_class_and_a_trusted_classes_data_are_followed(monkeypatch):
             modeling_llama.LlamaMLP.options["k"] = 3.0
 
     assert compared(make, between=change)["graph_steps"] > 6
+
+
+def test_a_finaliser_that_the_collector_runs_is_not_the_steps_code():
+    class Garbage:
+        def __del__(self):
+            finalised.append(True)
+
+    state, reasons, finalised, garbage = PythonState([[specimen("llama").model]]), [], [], Garbage()
+    garbage.cycle = garbage
+    with checked_calls(state, reasons.append):
+        del garbage
+        gc.collect()
+        assert finalised and not reasons
+        anneal(0)
+    assert "anneal" in reasons[0]
