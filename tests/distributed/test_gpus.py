@@ -8,6 +8,7 @@ import torch
 
 from sg.engine.executors.distributed.nccl_transport import NcclTransport
 from sg.engine.executors.distributed.rank_runner import RankRunner
+from sg.engine.executors.distributed.statistics import Meter
 from sg.engine.job import Tick
 from sg.errors import UsageError
 from sg.runs.ranks import _own_gpu
@@ -46,7 +47,7 @@ def test_the_stages_thread_uses_the_ranks_gpu(device_of_thread):
         perform=lambda *_: seen.append(device_of_thread.get(threading.current_thread().name)) or {},
         require_finite_weights=lambda *_: None,
     )
-    runner = RankRunner(job, lone_rank(), [0], None)
+    runner = RankRunner(job, lone_rank(), [0], None, Meter())
     with runner.working():
         runner.begin(Tick({}, [Task(Op(0, "train"), 0)]))
         runner.finish()

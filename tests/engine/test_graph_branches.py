@@ -178,7 +178,8 @@ def test_a_finaliser_that_the_collector_runs_is_not_the_steps_code():
     garbage.cycle = garbage
     with checked_calls(state, reasons.append):
         del garbage
-        gc.collect()
-        assert finalised and not reasons
+        enough_for_a_collection = list(map(list, [()] * 10**6))
         anneal(0)
-    assert "anneal" in reasons[0]
+    del enough_for_a_collection
+    gc.collect()
+    assert finalised and gc.isenabled() and len(reasons) == 1 and "anneal" in reasons[0]

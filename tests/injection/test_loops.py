@@ -178,6 +178,7 @@ def train_on_one_rank(rank, net, x, y, folder):
     for _ in range(2):
         found = step(net, x.chunk(2)[rank], y.chunk(2)[rank], forward=parallel)
     torch.save(found, folder / f"{rank}.pt")
+    dist.barrier()
     dist.destroy_process_group()
 
 

@@ -35,7 +35,7 @@ def naive_error(output, y):
 def scores(task, logits=LOGITS, labels=LABELS, wrap=lambda y: y, **settings):
     batches = [(x, wrap(y)) for x, y in zip(logits.split(4), labels.split(4), strict=True)]
     evaluate = Evaluator(replace(default_config(), **settings), SimpleNamespace(task=task, unit="word"))
-    engine = SimpleNamespace(evaluating=nullcontext, predict=lambda x: x)
+    engine = SimpleNamespace(predicting=lambda: nullcontext(lambda x: x))
     return evaluate(engine, SimpleNamespace(evaluation_batches=lambda *_, **__: batches), lambda: False)
 
 
