@@ -8,39 +8,39 @@ So an idle team is kept for as long as the cores are shared. No result depends o
 
 import ctypes
 import os
+import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
+import psutil
 import torch
 
-_INTERVAL = 0.05
-_BUSY_SHARE = 0.15
-"""Of the time that this process's threads want a core, the share that they wait for one."""
+_INTERVAL = 0.1
+_TOLERATED_CORES = 0.4
+"""By how much the threads and other programs together may exceed the cores."""
 _CALM_INTERVALS = 10
 _TORCH_LIBRARY = Path(torch.__file__).parent / "lib" / "libtorch_cpu.so"
-_TASKS = Path("/proc/self/task")
 
 
 def share_cores() -> None:
     """From now on, unless there is one thread, or the user has told OpenMP how to wait."""
     if torch.get_num_threads() > 1 and os.environ.keys().isdisjoint({"OMP_WAIT_POLICY", "GOMP_SPINCOUNT"}):
-        _start_watching(os.getpid())
+        _start_watching(os.getpid(), torch.get_num_threads())
 
 
 @cache
-def _start_watching(process: int) -> None:
+def _start_watching(process: int, threads: int) -> None:
     # The symbol is found among the libraries that PyTorch's own has loaded.
-    is_linux = _TASKS.is_dir() and _TORCH_LIBRARY.exists()
+    is_linux = sys.platform == "linux" and _TORCH_LIBRARY.exists()
     if is_linux and (parallel := getattr(ctypes.CDLL(str(_TORCH_LIBRARY)), "GOMP_parallel", None)):
-        threading.Thread(target=_watch, args=[parallel], name="sg-contention", daemon=True).start()
+        threading.Thread(target=_watch, args=[parallel, threads], name="sg-contention", daemon=True).start()
 
 
-def _watch(parallel: Callable[..., None]) -> None:
-    busy = _busy_intervals()
+def _watch(parallel: Callable[..., None], threads: int) -> None:
+    busy = _busy_intervals(threads)
 
     def hold_idle_team() -> None:
         parallel(ctypes.CDLL(None).getpid, None, (os.cpu_count() or 1) + 1, 0)
@@ -55,22 +55,16 @@ def _watch(parallel: Callable[..., None]) -> None:
             holder.join()
 
 
-def _busy_intervals() -> Iterator[bool]:
-    before = _scheduler_times()
+def _busy_intervals(threads: int) -> Iterator[bool]:
+    cores = os.sched_getaffinity(0)
+    now, used = time.monotonic(), _seconds_of_others(cores)
     while True:
         time.sleep(_INTERVAL)
-        now = _scheduler_times()
-        ran, waited = (
-            sum(now[task][kind] - before[task][kind] for task in now.keys() & before) for kind in (0, 1)
-        )
-        before = now
-        yield waited > _BUSY_SHARE * max(ran + waited, 1e9 * _INTERVAL)
+        then, used_then, now, used = now, used, time.monotonic(), _seconds_of_others(cores)
+        yield threads + (used - used_then) / (now - then) > len(cores) + _TOLERATED_CORES
 
 
-def _scheduler_times() -> dict[str, list[int]]:
-    """For each thread, the nanoseconds that it has run, and those that it has waited for a core."""
-    times = {}
-    for task in _TASKS.iterdir():
-        with suppress(OSError):  # it has ended
-            times[task.name] = list(map(int, (task / "schedstat").read_text().split()))
-    return times
+def _seconds_of_others(cores: set[int]) -> float:
+    """For how long other processes have run on these cores."""
+    times = (each for core, each in enumerate(psutil.cpu_times(percpu=True)) if core in cores)
+    return sum(each.user + each.nice + each.system for each in times) - time.process_time()

@@ -14,11 +14,12 @@ def count_when(holds):
         time.sleep(0.01)
     return count
 
-def scheduler_times(times=[0, 0]):
-    times[is_shared] += 10**9
-    return {"1": list(times)}
+def seconds_of_others(cores, used=[0]):
+    used[0] += 10**6 * is_shared
+    return used[0]
 
-is_shared, contention._scheduler_times = False, scheduler_times
+is_shared, contention._seconds_of_others = False, seconds_of_others
+contention._TOLERATED_CORES = 2  # on one core too
 torch.set_num_threads(2)
 contention.share_cores()
 time.sleep(0.2)
@@ -29,7 +30,7 @@ assert count_when(lambda count: count == calm) == calm
 """
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="it works through Linux's scheduler and GNU OpenMP")
+@pytest.mark.skipif(sys.platform != "linux", reason="it works through GNU OpenMP")
 def test_an_idle_team_outnumbers_the_cores_only_while_they_are_shared():
     environment = {key: each for key, each in os.environ.items() if "OMP_" not in key}
     subprocess.run([sys.executable, "-c", PROGRAM], env=environment, check=True)

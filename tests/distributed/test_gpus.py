@@ -47,7 +47,7 @@ def test_the_stages_thread_uses_the_ranks_gpu(device_of_thread):
         perform=lambda *_: seen.append(device_of_thread.get(threading.current_thread().name)) or {},
         require_finite_weights=lambda *_: None,
     )
-    runner = RankRunner(job, lone_rank(), [0], None, Meter())
+    runner = RankRunner(job, lone_rank(), [[0]], None, Meter())
     with runner.working():
         runner.begin(Tick({}, [Task(Op(0, "train"), 0)]))
         runner.finish()
