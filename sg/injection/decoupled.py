@@ -207,7 +207,10 @@ class Decoupled(nn.Module):
             settings = PassSettings(
                 fresh_copy(context.labels), checked_mix(self.backprop_mix), fresh_copy(inputs)
             )
-            trained = {cut.name: cut.predictor for cut in self.predictors.cuts if cut.last_error is not None}
+            cuts = self.predictors.cuts
+            trained = {
+                cut.name: (cut.predictor, cut.last_error) for cut in cuts if cut.last_error is not None
+            }
             self._updates.look(self.model, trained)
             current = Pass(settings, tensors_in((args, kwargs)))
         self._set(context._replace(current=current))

@@ -1,5 +1,6 @@
 """Keeps the user's own loop from getting the predictors' updates wrong."""
 
+from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -58,24 +59,25 @@ class UpdateCheck:
     """Refuses a loop that updates the model and never the predictors. It stops looking once they change."""
 
     def __init__(self) -> None:
-        self._passes = self._updates = 0
+        self._passes, self._updates = 0, Counter[str]()
         self._model: list[float] | None = None
         self._predictors: dict[str, list[float]] = {}
         self._moved: set[str] = set()
 
-    def look(self, model: nn.Module, predictors: Mapping[str, nn.Module]) -> None:
-        """`predictors` are those, by cut, that have had a gradient."""
+    def look(self, model: nn.Module, predictors: Mapping[str, tuple[nn.Module, Tensor]]) -> None:
+        """`predictors` are those, by cut, that have had a target, each with its latest error."""
         waiting = {cut: each for cut, each in predictors.items() if cut not in self._moved}
         if not waiting or self._passes > _MOST_PASSES:
             return
         before, self._model = self._model, _sums(model, last=4)
         self._passes += 1
-        self._updates += before is not None and before != self._model
-        for cut, predictor in waiting.items():
+        for cut, (predictor, error) in waiting.items():
+            # Among predictors that start at zero, the first target that is not takes a step for each cut.
+            self._updates[cut] += before is not None and before != self._model and bool(error > 0)
             sums = _sums(predictor)
             if not sums or sums != self._predictors.setdefault(cut, sums):
                 self._moved.add(cut)
-            elif self._updates > _PATIENCE:
+            elif self._updates[cut] > _PATIENCE:
                 raise UsageError(
                     f"The model has had {_PATIENCE} updates and the predictor at cut '{cut}' none. Give the "
                     "optimiser net.parameters(), or net.predictors.parameters() one of their own. To keep "

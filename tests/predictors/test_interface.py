@@ -194,3 +194,16 @@ def test_a_copy_of_a_network_trains_alike():
         with each.conditioned_on(y):
             F.cross_entropy(each(x), y).backward()
     assert clip(twin.parameters(), 1) == clip(net.parameters(), 1)
+
+
+def test_a_deep_chain_of_predictors_that_start_at_zero_is_not_refused():
+    x, y = torch.randn(8, 4), torch.randint(4, (8,))
+    model = nn.Sequential(*(nn.Linear(4, 4) for _ in range(16)))
+    net = sg.decouple(model, sg.Every(), example=x, num_classes=4, predictor="linear")
+    optimizer = torch.optim.Adam(net.parameters(), lr=0.1)
+    for _ in range(20):
+        optimizer.zero_grad()
+        with net.conditioned_on(y):
+            F.cross_entropy(net(x), y).backward()
+        optimizer.step()
+    assert model[0].weight.grad.any()
