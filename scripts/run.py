@@ -10,20 +10,22 @@ import sys
 import venv
 from pathlib import Path
 
-TORCH = "torch==2.13.0"
+TORCH = "torch==2.16.0"
 PROJECT = Path(__file__).resolve().parent.parent
 HOME = PROJECT / ".venv"
 PYTHON = HOME / ("Scripts/python.exe" if sys.platform == "win32" else "bin/python")
 
 
 def install() -> None:
-    stamp, wanted = HOME / "installed-for", TORCH.encode() + (PROJECT / "pyproject.toml").read_bytes()
+    stamp, version = HOME / "installed-for", str(sys.version_info[:2]).encode()
+    wanted = version + TORCH.encode() + (PROJECT / "pyproject.toml").read_bytes()
     if stamp.exists() and stamp.read_bytes() == wanted:
         return
-    if not (3, 11) <= sys.version_info[:2] <= (3, 13):
-        sys.exit("sg needs Python 3.11, 3.12 or 3.13.")
+    if sys.version_info[:2] < (3, 15):
+        sys.exit("sg needs Python 3.15 or later.")
     print(f"Installing sg and its tools into {HOME}. This takes a few minutes, once.", file=sys.stderr)
-    venv.create(HOME, with_pip=True, symlinks=sys.platform != "win32")
+    is_for_another_python = stamp.exists() and not stamp.read_bytes().startswith(version)
+    venv.create(HOME, clear=is_for_another_python, with_pip=True, symlinks=sys.platform != "win32")
     command = [
         PYTHON,
         "-m",

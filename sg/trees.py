@@ -2,7 +2,7 @@
 
 import copy
 import dataclasses
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
 from typing import Any, Self
 
 from torch import Tensor
@@ -18,6 +18,9 @@ def map_tensors(function: Callable[[Tensor], Any], value: Any) -> Any:
         items = [map_tensors(function, item) for item in value]
         return value._make(items) if hasattr(value, "_make") else type(value)(items)
     if isinstance(value, Mapping):
+        if not isinstance(value, MutableMapping):  # such as a frozendict
+            kind: Any = type(value)
+            return kind({key: map_tensors(function, item) for key, item in value.items()})
         mapping: Any = copy.copy(value)
         for key, item in value.items():
             mapping[key] = map_tensors(function, item)

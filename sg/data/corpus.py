@@ -4,7 +4,6 @@ import sys
 import unicodedata
 from collections.abc import Mapping, Sized
 from pathlib import Path
-from typing import TypeVar
 
 import numpy as np
 
@@ -14,7 +13,6 @@ from sg.errors import UsageError
 
 BYTES_PER_CHARACTER = 16  # at the peak of loading
 NOTES = ("readme", "license", "licence", "merges", "vocab")  # the last two belong to a tokeniser
-Part = TypeVar("Part", str, np.ndarray)
 
 
 def corpus_files(source: Path, ignore: Patterns) -> dict[str, Path]:
@@ -43,7 +41,7 @@ def read_text(path: Path) -> str:
             raise UsageError(f"{path} is not UTF-8 text (byte {error.start}). Save it as UTF-8.") from error
 
 
-def cut_missing_parts(
+def cut_missing_parts[Part: (str, np.ndarray)](
     parts: dict[str, Part], val_fraction: float, test_fraction: float, longest: int = sys.maxsize
 ) -> None:
     fractions = {"test": test_fraction, "val": val_fraction}

@@ -1,5 +1,6 @@
 """How samples of a torch Dataset become batches on a device, the same with any number of workers."""
 
+import sys
 import traceback
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
@@ -15,6 +16,8 @@ from sg.randomness import GENERATOR_LOCK
 from sg.trees import map_tensors
 
 IGNORED_LABEL = -100  # cross_entropy's ignore_index
+# With Python's default, each worker imports PyTorch again for each validation, and cannot take a lambda.
+_START_METHOD = "fork" if sys.platform == "linux" else None
 
 
 @dataclass(frozen=True)
@@ -68,6 +71,7 @@ class Loading:
             sampler=keys,
             num_workers=workers,
             pin_memory=on_gpu,
+            multiprocessing_context=_START_METHOD if workers else None,
             timeout=self.timeout if workers else 0,
             generator=torch.Generator(),  # or the loader draws from the global one
         )

@@ -9,7 +9,7 @@ back ends the job with an error, after a whole step.
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
-from typing import Any, Protocol, TypeVar
+from typing import Any, Protocol
 
 from torch import nn
 
@@ -22,7 +22,6 @@ from sg.python_state.footprint import of_other_threads
 from sg.python_state.generators import generator_state
 from sg.randomness import GENERATOR_LOCK
 
-T = TypeVar("T")
 Calling = Callable[[], AbstractContextManager[Any]]
 # After the caller has changed something, so many batches run in lock step, which spares undoing each change.
 _QUIET_BATCHES = 8
@@ -141,7 +140,7 @@ class Overlap:
         self._overlapped = pipeline.busy()
         return held
 
-    def call(self, function: Callable[[], T], pipeline: Pipeline, held: bool, kind: str) -> T:
+    def call[T](self, function: Callable[[], T], pipeline: Pipeline, held: bool, kind: str) -> T:
         """Run the caller's code. `kind` is "loader", "lr_schedule" or "on_step"."""
         with self._calling(), self._remote_weights.get(kind) or nullcontext():
             result = function()

@@ -13,7 +13,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import Any
 from unittest.mock import patch
 
 import torch
@@ -29,7 +29,6 @@ from sg.randomness import seeded_globals
 from sg.torch_internals import TorchDispatchMode
 
 log = logging.getLogger(__name__)
-Model = TypeVar("Model", bound=nn.Module)
 
 IS_DEFERRING = ContextVar("sg_is_deferring", default=False)
 _MOST_ATTEMPTS = 4
@@ -46,7 +45,7 @@ class _Recipe:
     reads_all: bool = False
 
 
-def deferred(build: Callable[[], Model], seed: int = 0) -> Model:
+def deferred[Model: nn.Module](build: Callable[[], Model], seed: int = 0) -> Model:
     """The model that `build()` makes from `seed`, with placeholders for its weights of two or more axes.
 
     `sg.Engine` makes them, each on the rank that needs it. `build` runs more than once, on the CPU, and must

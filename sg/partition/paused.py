@@ -20,7 +20,7 @@ from sg.partition.carrying import NOT_SENT, Carried, same_memory
 from sg.partition.chain import containers
 from sg.partition.deferral import is_placeholder
 from sg.partition.forward_pass import FUNCTIONS_OBSERVED, CutCall, ForwardPass, StageCall
-from sg.partition.interception import intercepting
+from sg.partition.interception import intercepting, rebind_function_calls
 from sg.partition.ownership import Ownership, owned_module
 from sg.partition.replay import Placeholders, Replay
 from sg.partition.submodel import Boundary, Finish, Outcome, Submodel, input_leaf
@@ -44,6 +44,7 @@ class PausedModel(Unwatched):
 
     def __init__(self, model: nn.Module, cuts: Sequence[str], ownership: Ownership, shares: bool) -> None:
         torch_internals.PAUSING.require()
+        rebind_function_calls(model)
         self.model, self.cuts, self.ownership = model, list(cuts), ownership
         names = {parameter: name for name, parameter in model.named_parameters()}
         shared = ownership.shared_weights() if shares else {}

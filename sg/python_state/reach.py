@@ -7,6 +7,7 @@ import random
 import weakref
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, is_dataclass
 from enum import Enum
 from types import (
@@ -43,6 +44,7 @@ _TORCH_CONSTANTS = (torch.dtype, torch.device, torch.layout, torch.memory_format
 _OPERATORS_MODULE = type(torch.ops.aten.add).__module__
 _UNCALLED = {"__repr__", "__eq__", "__hash__", "__dict__", "__weakref__", "extra_repr"}
 _UNCALLED |= {"__annotations__", "__dataclass_fields__", "__dataclass_params__", "_abc_impl"}
+_UNCALLED |= {"__annotate_func__", "__annotations_cache__"}
 _ATTENTION = (nn.MultiheadAttention, nn.TransformerEncoderLayer, nn.TransformerEncoder)
 _MAX_OBJECTS = 200_000
 
@@ -72,6 +74,24 @@ class Place:
         """Whether code reads its items as attributes of an object."""
         is_table = self.attribute in ("", "_modules", "_parameters", "_buffers")
         return is_table and isinstance(self.holder, dict | type)
+
+    def contents(self) -> list[tuple[Any, Any]]:
+        """The keys and values that `put` can replace."""
+        holder = self.holder
+        if isinstance(holder, Variable):
+            return [(None, holder.read())] if holder.write else []
+        if isinstance(holder, type | dict):
+            return list(vars(holder).items() if isinstance(holder, type) else dict.items(holder))
+        return list(enumerate(holder)) if type(holder) is list else []
+
+    def put(self, key: Any, value: Any) -> None:
+        if isinstance(self.holder, Variable):
+            assert self.holder.write is not None
+            self.holder.write(value)
+        elif isinstance(self.holder, type):
+            setattr(self.holder, key, value)
+        else:
+            self.holder[key] = value
 
     def written_by(self, code: Mentions) -> str | None:
         """The name of something here that the code looks as if it changes."""
@@ -235,6 +255,8 @@ class _Expansion:
             self._class(value.kind, skipped=_UNCALLED | CONSTRUCTORS)
         elif isinstance(value, dict | list | set | deque | tuple | frozenset):
             self._container(value)
+        elif type(value).__name__ == "frozendict" and type(value).__module__ == "builtins":
+            self._hold(*value.values())
         elif isinstance(value, Unwatched | torch.fx.Graph | range | slice | Enum):
             pass  # a GraphModule runs its code, not its graph
         elif isinstance(value, MethodType):
@@ -342,6 +364,10 @@ class _Expansion:
         for name in used_globals:
             scope = function.__globals__
             scope = vars(builtins) if name not in scope and hasattr(builtins, name) else scope
+            if type(scope.get(name)).__name__ == "lazy_import":
+                # Its first use rebinds the name, which would look like a change that a stage makes.
+                with suppress(ImportError):
+                    scope[name] = scope[name].resolve()
             self._variable((id(scope), name), name, in_scope(scope, name))
 
 

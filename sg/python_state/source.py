@@ -92,7 +92,7 @@ def read_bytecode(code: CodeType) -> Bytecode:
                 step.opname in _ITEM_ASSIGNMENTS or (named and step.argval in _MUTATORS)
             ):
                 mentions.mutated.add(name_at[start])
-        if named or step.opname in ("LOAD_DEREF", "LOAD_FAST"):
+        if named or step.opname in ("LOAD_DEREF", "LOAD_FAST", "LOAD_FAST_BORROW"):
             name_at[start] = step.argval
     return Bytecode(mentions, list(used_globals), forbidden)
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
@@ -16,7 +16,6 @@ from sg.sweeps.grammar import Setting, parse, plain, spell
 
 VARIANT = "variant"
 Settings = dict[str, Setting]
-T = TypeVar("T")
 _SECTIONS = ("overrides", "grid", "variants", "random", "tune", "select", "resources")
 _SHAPES = {dict: "'key: value' lines", list: "a list", str: "text", int: "a whole number"}
 
@@ -83,7 +82,7 @@ def read_mapping(file: Path, keys: Iterable[str]) -> dict[str, Any]:
     return _section(content, str(file), keys)
 
 
-def shaped(value: object, shape: type[T], where: str) -> T:
+def shaped[T](value: object, shape: type[T], where: str) -> T:
     if type(value) is not shape:
         raise UsageError(f"{where} must be {_SHAPES[shape]}, not {value!r}.")
     return value

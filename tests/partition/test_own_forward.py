@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import pickle
 import random
 from functools import partial
 
@@ -18,9 +19,10 @@ from sg import methods
 from sg.engine.executors import Serial, Threads
 from sg.engine.executors.cpu_graphs import graphs
 from sg.errors import StageError, UsageError
+from sg.partition.interception import FunctionInterception, rebind_function_calls
 from sg.python_state.generators import generator_state
 from tests.networks import assert_same_weights
-from tests.partition.programs import program
+from tests.partition.programs import Scale, program
 from tests.partition.test_random_programs import reruns_equal_resumed_passes
 from tests.partition.training import SGD, engine_of, plain_loop, trained, trained_with_a_restart
 from tests.streams.simulated import SimulatedStreams
@@ -308,11 +310,13 @@ def test_a_compiled_block_runs_its_compiled_code(make, cuts):
     torch.testing.assert_close(list(specimen.model.parameters()), list(expected.parameters()))
 
 
-@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
 def test_scripted_submodules_train_and_rerun():
+    from torch.jit._script import script  # no longer public, but libraries still make such modules
+
     def make():
         model = Skipping()
-        model.side, model.c = torch.jit.script(model.side), torch.jit.script(model.c)
+        model.side, model.c = script(model.side), script(model.c)
         return model
 
     assert_like_a_plain_loop(partial(built, make))
@@ -403,3 +407,15 @@ def test_a_hook_on_a_skip_sees_its_whole_gradient_or_is_refused():
     late.model.early = False
     with pytest.raises(UsageError, match="before the cut"):
         engine_of(late)
+
+
+def test_a_function_that_was_bound_to_an_attribute_is_intercepted_and_still_pickles():
+    holder = nn.Module()
+    holder.scale, holder.table = Scale.apply, [Scale.apply]
+    rebind_function_calls(holder)
+    x, seen = torch.randn(3, 4), []
+    with FunctionInterception(lambda apply, *args: seen.append(args) or apply(*args)):
+        for function in (holder.scale, holder.table[0]):
+            assert function(x, x).equal(x * x)
+    assert len(seen) == 2
+    assert pickle.loads(pickle.dumps(holder.scale))(x, x).equal(x * x)

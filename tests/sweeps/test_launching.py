@@ -114,7 +114,8 @@ def test_ctrl_c_saves_and_the_same_command_continues(in_process):
             if launcher.poll() is None:
                 launcher.kill()
     assert launcher.returncode == 130 and b"Traceback" not in messages
-    assert workers and not any(worker.is_running() for worker in workers)
+    _, alive = psutil.wait_procs(workers, timeout=5)  # the system reaps an orphan a moment later
+    assert workers and not alive
     stopped, waiting = (trial.summary() for trial in trials())
     assert stopped["status"] == "interrupted" and 0 < stopped["steps"] < 40 and waiting is None
 
