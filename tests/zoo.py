@@ -193,7 +193,7 @@ class Conditioning(nn.Module):
         self.label = nn.Embedding(CLASSES, WIDTH)
 
     def forward(self, time, label):
-        angles = time[:, None] * math.pi * torch.arange(1, 5)
+        angles = time[:, None] * math.pi * torch.arange(1, 5, device=time.device)
         return self.time(torch.cat([angles.sin(), angles.cos()], dim=1)) + self.label(label)
 
 
