@@ -18,6 +18,7 @@ from unittest.mock import patch
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
 from sg.errors import UsageError
@@ -81,7 +82,7 @@ def _described(recipe: _Recipe) -> tuple[Any, "_Construction"]:
         else:
             if not isinstance(model, nn.Module):
                 raise UsageError(f"The function for sg.deferred must return a module, not {model!r}.")
-            construction.read |= construction.aliased(model) - recipe.sources
+            construction.note_kept(model)
             if not construction.read:
                 return model, construction
         recipe.sources |= construction.read
@@ -123,18 +124,33 @@ def allocate(weights: Iterable[Tensor], device: torch.device) -> None:
         by_recipe[_ORIGINS[weight][0]].append(weight)
     for recipe, wanted in by_recipe.items():
         uses = Counter(_ORIGINS[each][1] for each in wanted)
-        construction = _Construction(recipe, uses)
-        construction.run()
+        construction = _making(recipe, uses)
         for weight in wanted:
             _, number, form = _ORIGINS.pop(weight)
             made = construction.made[number : number + 1]
-            if construction.read or not made or (made[0].shape, made[0].dtype) != (form.shape, form.dtype):
+            if not made or (made[0].shape, made[0].dtype) != (form.shape, form.dtype):
                 raise UsageError("The function given to sg.deferred must build the same model each time.")
             weight.data = made[0].detach().to(device, copy=uses[number] > 1)
             vars(weight).pop(PLACEHOLDER_MARK, None)
-        # A model with a reference cycle would hold them until the next collection.
-        for each in construction.made:
-            each.data = each.new_empty(0)
+        construction.discard()
+
+
+def _making(recipe: _Recipe, wanted: Collection[int]) -> "_Construction":
+    """A wanted matrix may be filled from others, which only shows once it is real. Then those are too."""
+    real = set(wanted)
+    while True:
+        construction = _Construction(recipe, real)
+        try:
+            construction.run()
+        except Exception:
+            if not construction.read:
+                raise
+        # An assignment to `.data` is no operation.
+        construction.note_read(each for number, each in enumerate(construction.made) if number in wanted)
+        if not construction.read:
+            return construction
+        real = real | construction.read
+        construction.discard()
 
 
 def release(tensor: Tensor) -> None:
@@ -177,6 +193,19 @@ def _form(tensor: Tensor) -> Tensor:
     return torch.empty_like(tensor, device="meta")
 
 
+class _Exports(TorchFunctionMode):
+    """Reports the reads that leave PyTorch, which its dispatcher does not see."""
+
+    def __init__(self, note: Callable[[Iterable[Tensor]], None]) -> None:
+        super().__init__()
+        self._note = note
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if getattr(func, "__name__", "") in ("numpy", "tolist", "__array__", "__dlpack__"):
+            self._note(args[:1])
+        return func(*args, **(kwargs or {}))
+
+
 class _Construction(TorchDispatchMode):
     """One call of the constructor. Matrices are numbered in the order in which they become parameters."""
 
@@ -199,17 +228,35 @@ class _Construction(TorchDispatchMode):
         def new(kind: Any, data: Any = None, requires_grad: bool = True) -> Any:
             if kind is not nn.Parameter or type(data) is not Tensor or not (data.is_cpu and is_matrix(data)):
                 return plain(kind, data, requires_grad)
-            self._note_read([data])
+            self.note_read([data])
             is_real = self.is_real(len(self.made))
             self.made.append(plain(kind, data if is_real else self._placeholder(data), requires_grad))
             return self.made[-1]
 
         token = IS_DEFERRING.set(True)
         try:
-            with seeded_globals(self._recipe.seed, "model"), patch.object(nn.Parameter, "__new__", new), self:
+            with (
+                seeded_globals(self._recipe.seed, "model"),
+                patch.object(nn.Parameter, "__new__", new),
+                _Exports(self.note_read),
+                self,
+            ):
                 return self._recipe.build()
         finally:
             IS_DEFERRING.reset(token)
+
+    def discard(self) -> None:
+        """A model with a reference cycle would hold its matrices until the next collection."""
+        for each in self.made:
+            each.data = each.new_empty(0)
+
+    def note_kept(self, model: nn.Module) -> None:
+        """What is not made again must be right now, though it may view a matrix that the model dropped."""
+        aliased = self.aliased(model)
+        made_again = {each for number, each in enumerate(self.made) if number not in aliased}
+        made_again &= set(model.parameters())
+        self.note_read(each for each in PythonState([[model]]).tensors if each not in made_again)
+        self.read |= aliased - self._recipe.sources
 
     def aliased(self, model: Any) -> set[int]:
         """The matrices of which the model holds a second view."""
@@ -229,7 +276,7 @@ class _Construction(TorchDispatchMode):
         is_dense = isinstance(value, Tensor) and value.layout is torch.strided
         return self._numbers.get(value.untyped_storage()) if is_dense else None
 
-    def _note_read(self, tensors: Iterable[Tensor]) -> None:
+    def note_read(self, tensors: Iterable[Tensor]) -> None:
         self.read |= {number for number in map(self._number_of, tensors) if number is not None}
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -241,5 +288,5 @@ class _Construction(TorchDispatchMode):
                 func(target.new_empty_strided(target.shape, target.stride()), *args[1:], **kwargs)
             return args[0]
         if not func.is_view:
-            self._note_read(values_read(name, args, kwargs))
+            self.note_read(values_read(name, args, kwargs))
         return func(*args, **kwargs)

@@ -1,3 +1,4 @@
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -48,6 +49,29 @@ def test_any_choice_of_weights_gets_the_values_of_a_plain_construction(build):
     for name in ("noise", "view"):
         assert not hasattr(plain, name) or getattr(model, name).equal(getattr(plain, name))
     assert not any(map(is_placeholder, model.parameters()))
+
+
+def derived():
+    """Values that come from other matrices, some of a model that is dropped."""
+    old, model = (nn.Sequential(*(nn.Linear(3, 3) for _ in range(6))) for _ in range(2))
+    model[0].load_state_dict(old[0].state_dict())
+    model[1].weight.data.copy_(model[0].weight.data)
+    model[2].weight.data = old[1].weight.data
+    model.register_buffer("kept", old[2].weight.data)
+    model.register_buffer("mask", torch.from_numpy(model[3].weight.detach().numpy() > 0))
+    model[3].bias.data = torch.tensor(model[4].weight.tolist()[0])
+    model[4].bias.data = torch.tensor(np.asarray(model[5].weight.data).sum(0))
+    return model
+
+
+def test_values_that_come_from_other_matrices_are_those_of_a_plain_construction():
+    with seeded_globals(0, "model"):
+        plain = derived()
+    model = sg.deferred(derived)
+    assert len(pending(model)) == 6
+    for weight in pending(model):
+        allocate([weight], CPU)
+    assert_same_weights(model, plain, exact=True)
 
 
 def test_a_loaded_weight_is_read_only_if_it_is_wanted():
