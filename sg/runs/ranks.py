@@ -22,7 +22,7 @@ from sg.errors import UsageError
 from sg.kernels import resolve_kernels
 from sg.randomness import seeded_globals
 from sg.runs.assembly import build_data
-from sg.runs.attributes import changes
+from sg.runs.attributes import Values, changes
 from sg.runs.behaviour import arithmetic
 from sg.runs.config import Config
 from sg.runs.config.schema import flatten
@@ -74,7 +74,9 @@ def _own_gpu() -> str:
 class _Leading(Launch):
     def __init__(self, executor: Distributed, control: ControlPlane) -> None:
         super().__init__(executor)
-        self._control = control
+        self._control, self._depth = control, executor.ranks // executor.replicas
+        self._other_replicas: list[Values] = [{} for _ in range(1, executor.replicas)]
+        """The attributes that each has changed. They saw other data, so this process must not take them."""
         self._folder_key = f"folder/{os.environ.get('TORCHELASTIC_RUN_ID')}/{next(_runs_of_this_process)}"
         control.handlers["signal"] = lambda _, number: setattr(self.stop, "signal_number", number)
 
@@ -91,8 +93,10 @@ class _Leading(Launch):
 
     def synchronise(self) -> None:
         self._others = [loaded(each) for each in self._control.all_gather(_COLLECT)[1:]]
-        for theirs in self._others:
-            self.attributes.update(theirs["attributes"])
+        for rank, theirs in enumerate(self._others, 1):
+            replica = rank // self._depth
+            held = self._other_replicas[replica - 1] if replica else self.attributes
+            held.update(theirs["attributes"])
 
     def other_arithmetics(self) -> list[str]:
         return self._control.all_gather(_ROUNDING)[1:]
@@ -103,16 +107,26 @@ class _Leading(Launch):
         for theirs in self._others:
             state["unsaved"] += theirs["unsaved"]
             state["generators"] += theirs["generators"]
+        if self._other_replicas:
+            state["other_replicas"] = list(map(dict, self._other_replicas))
         return state
 
     def load_python_state(self, state: dict[str, Any]) -> None:
         self._control.all_gather(_RESTORE, saved(state))
         super().load_python_state(state)
+        self._other_replicas = [
+            dict(_attributes_of(replica, state)) for replica in range(1, len(self._other_replicas) + 1)
+        ]
 
     def earlier_folder(self) -> str | None:
         """The folder that this run was given before torchrun restarted it."""
         store = launch_store()
         return store.get(self._folder_key).decode() if store.check([self._folder_key]) else None
+
+
+def _attributes_of(replica: int, state: dict[str, Any]) -> Values:
+    has_own = replica and "other_replicas" in state
+    return state["other_replicas"][replica - 1] if has_own else state["attributes"]
 
 
 class _ForwardedStop(StopRequest):
@@ -148,7 +162,8 @@ def _follow(config: Config, executor: Distributed, control: ControlPlane) -> Non
             elif purpose == _ROUNDING:
                 control.all_gather(_ROUNDING, arithmetic(engine.device))
             elif purpose == _RESTORE:
-                launch.load_python_state(loaded(control.all_gather(_RESTORE)[0]))
+                state = loaded(control.all_gather(_RESTORE)[0])
+                launch.load_python_state(state | {"attributes": _attributes_of(executor.replica, state)})
                 reported = launch.attributes.values()
             elif purpose == sharded_checkpoint.SAVE:
                 engine.save("")

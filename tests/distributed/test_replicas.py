@@ -101,6 +101,26 @@ def test_a_state_holds_each_replicas_statistics_and_messages(quartet):
     assert others == [first] * 3
 
 
+class Centred(nn.Module):
+    def __init__(self, width):
+        super().__init__()
+        self.register_buffer("mean", torch.zeros(width), persistent=False)
+
+    def forward(self, x):
+        if self.training:
+            self.mean.lerp_(x.detach().mean(0), 0.5)
+        return x - self.mean
+
+
+def with_running_means(width, dropout):
+    """Each replica has its own, in the model's state and outside it."""
+    hidden = nn.Linear(64, width), nn.BatchNorm1d(width), Centred(width), nn.Tanh(), nn.Dropout(dropout)
+    return nn.Sequential(nn.Flatten(), *hidden, nn.Linear(width, 10), Centred(10))
+
+
+RUN = [*TINY, f"model._target_={__name__}.with_running_means", "injection.stages=2"]
+
+
 def training(rank, folder, dies=False):
     write, written = shard_files.write_tensors, []
 
@@ -110,8 +130,8 @@ def training(rank, folder, dies=False):
 
     if dies and rank == 3:
         shard_files.write_tensors = write_and_die
-    settings = "executor=distributed", "executor.replicas=2", "injection.stages=2", "train.steps=20"
-    return run(compose([*TINY, *settings, f"out_dir={folder}"]), progress=False, plot=False)
+    settings = "executor=distributed", "executor.replicas=2", "train.steps=20"
+    return run(compose([*RUN, *settings, f"out_dir={folder}"]), progress=False, plot=False)
 
 
 def test_a_rank_killed_during_a_checkpoint_is_named_and_the_run_resumes_exactly(quartet, tmp_path):
@@ -124,4 +144,4 @@ def test_a_rank_killed_during_a_checkpoint_is_named_and_the_run_resumes_exactly(
         quartet.call(training, tmp_path / name)
     assert results_in(tmp_path / "run") == results_in(tmp_path / "whole")
     with pytest.raises(sg.UsageError, match=r"executor\.replicas: the run has 2"):
-        run(compose([*TINY, "injection.stages=2", "train.steps=30", f"out_dir={tmp_path / 'run'}"]))
+        run(compose([*RUN, "train.steps=30", f"out_dir={tmp_path / 'run'}"]))
