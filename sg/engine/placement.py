@@ -1,6 +1,7 @@
 """Gives a deferred model's weights, and the stages' helpers, memory on the ranks that need them."""
 
 from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor, nn
@@ -49,6 +50,8 @@ def keep_own_stages(
         readout.data = weight.data
     for index in own:
         stages[index].on_add = None
+        # A new optimiser, since one that copies the first weights has copied the trial values.
+        stages[index].part = replace(stages[index].part)
     make_workers()
     for weight in set(weights) - set(kept):
         release(weight)

@@ -20,8 +20,9 @@ import torch
 from torch import Tensor
 
 from sg.engine.executors import Executor
+from sg.engine.executors.distributed.control_plane import ON_EVERY_RANK
 from sg.engine.shards import Shard
-from sg.errors import UsageError
+from sg.errors import StageError, UsageError
 
 FORMAT = 1
 INDEX, _OUTLINE = "index.pt", "outline.pt"
@@ -37,45 +38,74 @@ def save(
     executor: Executor, path: str | Path, state: Any, stages: Sequence[int], shard_of: Callable[[int], Shard]
 ) -> None:
     """Every rank calls it, with its own `stages`. Rank 0's `path` and `state` count."""
-    folder, token = Path(path), uuid.uuid4().hex[:8]
-    if not executor.rank:
-        folder.mkdir(parents=True, exist_ok=True)
-        (folder / f".{token}").touch()
-        executor.serve(append=partial(_append, folder))
-    name, token = executor.all_gather(SAVE, (str(folder), token))[0]
-    folder, written = Path(name), {}
-    for stage in stages:
+
+    def begin() -> tuple[str, str] | None:
+        if executor.rank:
+            return None
+        token = uuid.uuid4().hex[:8]
+        Path(path).mkdir(parents=True, exist_ok=True)
+        Path(path, f".{token}").touch()
+        executor.serve(append=partial(_append, Path(path)))
+        return str(path), token
+
+    def write(stage: int) -> tuple[str, dict[str, int]]:
         name = f"stage-{stage}-replica-{executor.replica}-{token}"
         if (folder / f".{token}").exists():
-            checksums = _write_shard(folder / name, shard_of(stage))
-        else:
-            with TemporaryDirectory() as local:
-                checksums = _write_shard(Path(local), shard_of(stage))
-                for file in checksums:
-                    for chunk in _chunks(Path(local, file)):
-                        executor.call(0, "append", name, file, _as_tensor(chunk))
-        written[executor.replica, stage] = name, checksums
-    shards = {
-        key: each for theirs in executor.all_gather("finish saving", written) for key, each in theirs.items()
-    }
-    if not executor.rank:
+            return name, _write_shard(folder / name, shard_of(stage))
+        with TemporaryDirectory() as local:
+            checksums = _write_shard(Path(local), shard_of(stage))
+            for file in checksums:
+                for chunk in _chunks(Path(local, file)):
+                    executor.call(0, "append", name, file, _as_tensor(chunk))
+        return name, checksums
+
+    def finish() -> None:
+        if executor.rank:
+            return
+        shards = {key: each for theirs in written for key, each in theirs.items()}
         _write_file(folder / f".{token}", {"format": FORMAT, "state": state, "shards": shards})
         (folder / f".{token}").replace(folder / INDEX)
         current = {name for name, _ in shards.values()}
         for old in folder.iterdir():
             if _SHARD_NAME.fullmatch(old.name) and old.name not in current:
                 shutil.rmtree(old)
-    executor.all_gather("return from saving")
+
+    place, token = _results(executor, SAVE, begin)[0]
+    folder = Path(place)
+    written = _results(
+        executor, "finish saving", lambda: {(executor.replica, stage): write(stage) for stage in stages}
+    )
+    _results(executor, "return from saving", finish)
 
 
 def shared_index(executor: Executor, path: str | Path) -> tuple[Path, Index]:
     """Every rank calls it, and gets rank 0's folder and its index."""
-    offer = None
-    if not executor.rank:
-        offer = str(path), read_index(Path(path))
+
+    def offer() -> tuple[str, Index] | None:
+        if executor.rank:
+            return None
         executor.serve(read=partial(_read, Path(path)))
-    name, index = executor.all_gather(LOAD, offer)[0]
+        return str(path), read_index(Path(path))
+
+    name, index = _results(executor, LOAD, offer)[0]
     return Path(name), index
+
+
+def _results(executor: Executor, purpose: str, work: Callable[[], Any]) -> list[Any]:
+    """Of `work` on each rank. If one fails all raise, but stay connected, since the engine is still whole."""
+    result, failure, problem = None, None, None
+    try:
+        result = work()
+    except Exception as error:
+        is_users = isinstance(error, UsageError)
+        failure, problem = error, (is_users, str(error) if is_users else f"{type(error).__name__}: {error}")
+    outcomes = executor.all_gather(purpose, (result, problem))
+    for rank, (_, theirs) in enumerate(outcomes):
+        if theirs is not None:
+            failure = failure or (UsageError if theirs[0] else StageError)(f"On rank {rank}: {theirs[1]}")
+            setattr(failure, ON_EVERY_RANK, True)
+            raise failure
+    return [each for each, _ in outcomes]
 
 
 def load_shard(executor: Executor, folder: Path, index: Index, stage: int) -> Shard:
@@ -104,7 +134,8 @@ def read_weights(path: str | Path) -> dict[str, Any]:
     folder, weights = Path(path), dict[str, Any]()
     for (replica, _), (name, checksums) in read_index(folder)["shards"].items():
         if replica == 0:
-            weights |= _read_shard(folder / name, checksums, only="model")["model"]
+            for key, value in _read_shard(folder / name, checksums, only="model")["model"].items():
+                weights.setdefault(key, value)
     return weights
 
 

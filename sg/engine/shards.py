@@ -37,6 +37,8 @@ class Shards:
     def __init__(self, executor: Executor) -> None:
         self._executor = executor
         self._lock = threading.RLock()
+        self._values_lock = threading.RLock()
+        """Held too while this rank's tensors may change. `gathered` leaves it free for others that gather."""
         self.is_gathered = False
 
     def bind(self, split: Split, workers: Sequence[Worker], mailbox: Messages) -> None:
@@ -48,6 +50,8 @@ class Shards:
         self._executor.serve(
             shard=self.shard,
             entries=self._entries,
+            tensor=self._tensor,
+            extra_state=self._extra_state,
             gauges=self._gauges,
             forward=self._forward,
             diagnose=self._diagnose,
@@ -57,7 +61,7 @@ class Shards:
     def running(self) -> Iterator[None]:
         """Around a job: once every rank has come no call is open, and a later one waits for the end."""
         self._executor.all_gather(RUN)
-        with self._lock:
+        with self._lock, self._values_lock:
             trim_heap()
             yield
 
@@ -71,10 +75,10 @@ class Shards:
             if isinstance(value, Tensor) and value in owners:
                 # A weight that is trained comes to its other readers with each batch.
                 stages: Iterable[int] = [owners[value]] if value.requires_grad else users[value]
-            else:  # a module's extra state
-                stages = [
-                    split.ownership.first_stage.get(modules.get(name.rpartition(".")[0], split.model), 0)
-                ]
+            else:  # a module's extra state, which any stage that runs a part of it may read
+                module = modules.get(name.rpartition(".")[0], split.model)
+                first, last = split.ownership.first_stage, split.ownership.last_stage
+                stages = range(first.get(module, 0), last.get(module, first.get(module, 0)) + 1)
             for stage in stages:
                 names[stage].append(name)
         return names
@@ -87,9 +91,11 @@ class Shards:
 
     def load(self, stage: int, shard: Shard, copy: bool) -> Messages:
         """Returns the stage's messages in flight."""
-        model = self._split.model
-        _require_same_names(self.names()[stage], shard["model"])
-        entries: Any = OrderedDict(shard["model"])
+        model, names = self._split.model, self.names()
+        _require_same_names(names[stage], shard["model"])
+        # Of an entry that several stages hold, the first one's counts.
+        loaded = {name for earlier in self.own if earlier < stage for name in names[earlier]}
+        entries: Any = OrderedDict(each for each in shard["model"].items() if each[0] not in loaded)
         entries._metadata = getattr(model.state_dict(), "_metadata", None)
         model.load_state_dict(entries, strict=False)
         return load_stages([self._workers[stage]], [shard["stage"]], copy)
@@ -107,7 +113,7 @@ class Shards:
         """The "model" and the "stages" of an engine's state."""
         shards = [self._ask(stage, "shard", stage, replica=replica) for stage in range(len(self._stages))]
         model = self._split.model.state_dict()
-        for shard in shards:
+        for shard in reversed(shards):
             model.update(shard["model"])
         return {"model": model, "stages": [shard["stage"] for shard in shards]}
 
@@ -123,15 +129,24 @@ class Shards:
         if self.is_gathered:
             yield
             return
-        live = self._split.model.state_dict(keep_vars=True)
-        owners = stage_of_tensors(self._split, self._stages)
-        remote = {
-            each: name
-            for name, each in live.items()
-            if isinstance(each, Tensor) and each in owners and owners[each] not in self.own
+        model, owners = self._split.model, stage_of_tensors(self._split, self._stages)
+        # Not from the state_dict, which leaves out the buffers that are not persistent.
+        fetched = {
+            each: self._ask(owners[each], "tensor", name)
+            for name, each in (*model.named_parameters(), *model.named_buffers())
+            if owners[each] not in self.own
         }
-        fetched = {live[name]: value for name, value in self.entries(remote.values())}
+        names = self.names()
+        held = {name for stage in self.own for name in names[stage]}
+        extra_states = {
+            name.rpartition(".")[0]: self._ask(stage, "extra_state", name.rpartition(".")[0])
+            for stage in reversed(range(len(names)))
+            for name in names[stage]
+            if name.rpartition(".")[2] == "_extra_state" and name not in held
+        }
         with self._lock:
+            for name, state in extra_states.items():
+                model.get_submodule(name).set_extra_state(state)
             before = {each: each.data for each in fetched}
             self.is_gathered = True
             try:
@@ -167,6 +182,15 @@ class Shards:
             state = self._split.model.state_dict()
             return {name: state[name] for name in names}
 
+    def _tensor(self, name: str) -> Tensor:
+        path, _, last = name.rpartition(".")
+        with self._values_lock:
+            return getattr(self._split.model.get_submodule(path), last).detach()
+
+    def _extra_state(self, module: str) -> Any:
+        with self._values_lock:
+            return self._split.model.get_submodule(module).get_extra_state()
+
     def _gauges(self, stage: int) -> dict[str, float]:
         return self._workers[stage].gauges()
 
@@ -178,6 +202,7 @@ class Shards:
         model, part, following = self._split.model, self._stages[self.own[0]].part, self.own[-1] + 1
         with (
             self._lock,
+            self._values_lock,
             GENERATOR_LOCK,
             in_mode(model, training=False),
             kept_python_state([model]),
@@ -204,7 +229,7 @@ class Shards:
         rest: Callable[..., Any] | None = None
         if following < len(self._stages):
             rest = partial(self._ask, following, "diagnose")
-        with self._lock, self._numerics():
+        with self._lock, self._values_lock, self._numerics():
             return diagnose(
                 self._split, [self._workers[each] for each in self.own], value, labels, generator, rest
             )

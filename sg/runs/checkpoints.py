@@ -61,7 +61,8 @@ def save_checkpoint(folder: RunFolder, step: int, state: dict[str, Any], keep: C
         if old_step not in kept:
             old_path.unlink()
     for shards in path.parent.glob("step-*"):
-        if shards.is_dir() and not any(shards.with_suffix(each).exists() for each in (".pt", ".damaged")):
+        is_own = shards.is_dir() and shards.name.removeprefix("step-").isdecimal()  # not a user's copy
+        if is_own and not any(shards.with_suffix(each).exists() for each in (".pt", ".damaged")):
             shutil.rmtree(shards)
 
 

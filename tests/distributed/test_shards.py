@@ -1,6 +1,7 @@
 """A deferred model on three ranks, against the same model built plainly in one process."""
 
 import os
+import time
 from functools import partial
 from itertools import chain
 
@@ -157,6 +158,105 @@ def test_the_whole_model_is_gathered_only_while_it_is_asked_for(trio):
     trio.call(asking_for_the_whole)
 
 
+class Anchored(torch.optim.Optimizer):
+    """Copies the first weights as it is made, as Lookahead does."""
+
+    def __init__(self, parameters):
+        super().__init__(parameters, {"lr": 0.1})
+        for weight in self.param_groups[0]["params"]:
+            self.state[weight]["first"] = weight.detach().clone()
+
+    @torch.no_grad()
+    def step(self):
+        for weight, state in self.state.items():
+            weight.sub_(weight.grad, alpha=0.1).lerp_(state["first"], 0.5)
+
+
+def with_an_anchor(rank):
+    options = {"example": DATA[0], "optimizer": Anchored, "method": methods.Backprop()}
+    with sg.Engine(sg.deferred(network), executor=Distributed(), **options) as engine:
+        assert engine.run(DATA[:3]) == sg.Engine(network(), executor="serial", **options).run(DATA[:3])
+
+
+def test_an_optimiser_is_made_from_the_true_weights(trio):
+    trio.call(with_an_anchor)
+
+
+class Centred(nn.Module):
+    decay = 1.0
+
+    def get_extra_state(self):
+        return self.decay
+
+    def set_extra_state(self, state):
+        self.decay = state
+
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("mean", torch.zeros(4, dtype=torch.float64), persistent=False)
+
+    def forward(self, x):
+        if self.training:
+            self.mean.lerp_(x.detach().mean(0), 0.5)
+            self.decay *= 0.9
+        return (x - self.mean) * self.decay
+
+
+class WithOtherState(nn.Module):
+    scale = 1.0
+
+    def get_extra_state(self):
+        return self.scale
+
+    def set_extra_state(self, state):
+        self.scale = state
+
+    def __init__(self):
+        super().__init__()
+        self.layers, self.centred = network(3), Centred()
+
+    def forward(self, x):
+        return self.centred(self.layers(x)) * self.scale
+
+
+def with_other_state(rank, folder):
+    options = {"example": DATA[0], "method": methods.Backprop(), "after": ["layers.0", "layers.1"]}
+    serial, x = sg.Engine(WithOtherState(), executor="serial", **options), DATA[0][0]
+    with sg.Engine(sg.deferred(WithOtherState), executor=Distributed(), **options) as engine:
+        serial.model.scale = engine.model.scale = 2.0
+        assert engine.run(DATA[:2]) == serial.run(DATA[:2])
+        time.sleep(0.1 * rank)
+        with engine.evaluating():
+            engine.executor.all_gather("compare scores")  # the first to come must still answer the last
+            assert engine.model(x).equal(serial.predict(x))
+        engine.save(folder)
+        engine.model.scale = 1.0
+        engine.load(folder)
+        assert engine.run(DATA[2:4]) == serial.run(DATA[2:4])
+
+
+def test_state_outside_the_weights_is_gathered_and_loaded_where_it_is_read(trio, tmp_path):
+    trio.call(with_other_state, tmp_path)
+
+
+def with_wrong_paths(rank, folder):
+    serial = sg.Engine(network(), example=DATA[0], executor="serial")
+    with sg.Engine(network(), example=DATA[0], executor=Distributed()) as engine:
+        time.sleep(0.1 * rank)
+        with pytest.raises(sg.UsageError, match=r"has no index\.pt"):
+            engine.load(folder / "absent")
+        assert engine.run(DATA[:2]) == serial.run(DATA[:2])
+        with pytest.raises(sg.StageError if rank else OSError):
+            engine.save(folder / "file/state")
+        engine.save(folder / "state")
+    assert_same_weights(engine.model, serial.model, exact=True)
+
+
+def test_a_wrong_path_fails_on_every_rank_and_the_engine_goes_on(trio, tmp_path):
+    (tmp_path / "file").touch()
+    trio.call(with_wrong_paths, tmp_path)
+
+
 def training(rank, root, steps, *overrides):
     """Each rank works in a folder of its own, as on hosts that share no files."""
     (root / str(rank)).mkdir(exist_ok=True)
@@ -170,7 +270,9 @@ def test_a_run_moves_between_shards_and_one_process_with_no_shared_files(trio, t
     sharded, folder = ("executor=distributed", "train.shard=true"), tmp_path / "0/run"
     training("whole", tmp_path, 40, "executor=serial")
     training(0, tmp_path, 10, "executor=serial")
+    (folder / "checkpoints/step-10-copy").mkdir()
     trio.call(training, tmp_path, 20, *sharded)
+    assert (folder / "checkpoints/step-10-copy").exists()
     summary, *_ = trio.call(training, tmp_path, 30, *sharded)
     assert summary["engine"]["executor"]["sharded"] and not list((tmp_path / "1").iterdir())
     assert load_trained(folder).model.training is False

@@ -13,6 +13,8 @@ from sg.engine.executors.distributed.simulated_link import SimulatedLink
 from sg.errors import NonFiniteError, StageError, UsageError
 
 _RELAYED = (NonFiniteError, UsageError, ConnectionError, StageError)
+ON_EVERY_RANK = "_sg_on_every_rank"
+"""An attribute of an error that all ranks raise at one point. They stay in step, and so stay connected."""
 
 
 class Message(NamedTuple):

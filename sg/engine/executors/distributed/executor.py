@@ -13,7 +13,7 @@ import torch.distributed as dist
 
 from sg.engine.executors.base import RUN, Executor
 from sg.engine.executors.distributed.balance import owners_of
-from sg.engine.executors.distributed.control_plane import ControlPlane
+from sg.engine.executors.distributed.control_plane import ON_EVERY_RANK, ControlPlane
 from sg.engine.executors.distributed.nccl_transport import NcclTransport
 from sg.engine.executors.distributed.rank_runner import RankRunner
 from sg.engine.executors.distributed.remote_calls import RemoteCalls
@@ -279,6 +279,7 @@ class Distributed(Executor):
         try:
             yield
         except BaseException as error:
-            self._has_raised = True
-            self._connect().fail(error)
+            if not hasattr(error, ON_EVERY_RANK):
+                self._has_raised = True
+                self._connect().fail(error)
             raise
