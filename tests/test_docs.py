@@ -1,9 +1,13 @@
 import importlib
 import inspect
 import re
+import sys
 from pathlib import Path
+from types import ModuleType
 
 import pytest
+
+from sg.runs import compose, run
 
 PROJECT = Path(__file__).parents[1]
 PAGES = [PROJECT / "README.md", *PROJECT.glob("docs/*.md"), *PROJECT.glob("experiments/**/README.md")]
@@ -33,10 +37,27 @@ def test_the_page_on_own_models_runs_and_learns(tmp_path, monkeypatch):
     assert names["weight"].grad.tolist() == [0.5, 0.5]
 
 
-def test_the_page_on_predictors_runs_and_learns():
-    metrics = run_blocks("docs/predictors.md")["metrics"]
-    assert metrics["loss"][-1] < 0.5 * metrics["loss"][0]
-    assert sum(metrics["cut/1/target_cosine"][-20:]) > 20 * 0.2
+def test_both_predictors_of_the_guide_learn():
+    names = run_blocks("docs/predictors.md")
+    for metrics in (names["first"], names["metrics"]):
+        assert metrics["loss"][-1] < 0.5 * metrics["loss"][0]
+        assert sum(metrics["cut/1/target_cosine"][-20:]) > 20 * 0.2
+    assert all(each.grad.any() for each in names["net"].predictors.parameters())
+
+
+def test_both_methods_of_the_guide_learn_and_its_command_runs(tmp_path, monkeypatch):
+    names = run_blocks("docs/own-method.md")
+    for losses in (names["sign_losses"], names["late_losses"]):
+        assert losses[-1] < 0.5 * losses[0]
+
+    page = (PROJECT / "docs/own-method.md").read_text(encoding="utf-8")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setitem(sys.modules, "my_method", ModuleType("my_method"))
+    sys.modules["my_method"].LateSign = names["LateSign"]
+    Path("conf/method").mkdir(parents=True)
+    Path("conf/method/sign.yaml").write_text(re.search(r"```yaml\n(.*?)```", page, re.DOTALL)[1])
+    overrides = re.search(r"python -m sg.train -cd conf (.*)", page)[1].split()
+    assert run(compose(overrides, config_dir="conf"), plot=False)["status"] == "finished"
 
 
 def test_the_recipe_page_runs_and_learns():
@@ -49,6 +70,7 @@ def test_the_hugging_face_page_runs_and_its_checkpoint_has_learned(tmp_path, mon
     monkeypatch.chdir(tmp_path)
     names = run_blocks("docs/hugging-face.md")
     assert names["saved"](names["ids"][:8], labels=names["ids"][:8]).loss < 2
+    assert names["losses"][-1] < names["losses"][0]
     assert names["continued"].shape == (1, 24)
 
 
