@@ -320,7 +320,7 @@ def is_held_by_python(holder: list[Tensor], index: int) -> bool:
 
 def _references(holder: list[Tensor], index: int) -> int:
     # While C++ holds a tensor too, PyTorch keeps one reference to its Python object.
-    return sys.getrefcount(holder[index]) - 2 - (holder[index]._use_count() > 1)  # type: ignore[attr-defined]
+    return sys.getrefcount(holder[index]) - 2 - (holder[index]._use_count() > 1)
 
 
 def _try_pausing() -> bool:

@@ -58,7 +58,7 @@ class FunctionInterception:
 
     def __enter__(self) -> None:
         def apply(kind: Any, /, *args: Any, **kwargs: Any) -> Any:
-            return self._call(super(_BASE, kind).apply, *args, **kwargs)
+            return self._call(super(_BASE, kind).apply, *args, **kwargs)  # type: ignore[misc]
 
         with self._lock:
             self._users += 1
