@@ -71,6 +71,11 @@ def trim_heap() -> None:
         ctypes.CDLL(None).malloc_trim(0)
 
 
+def cpu_has_bf16() -> bool:
+    """Whether the processor multiplies bfloat16 numbers itself."""
+    return torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
+
+
 def processor_name() -> str:
     cpuinfo = Path("/proc/cpuinfo")
     lines = cpuinfo.read_text().partition("\n\n")[0].splitlines() if cpuinfo.exists() else []

@@ -12,6 +12,7 @@ from sg import methods
 from sg.benchmark import baselines
 from sg.benchmark.workload import EngineTrainer, Trainer, Workload, command_line, own_loop_step
 from sg.engine import executors
+from sg.kernels import cpu_has_bf16
 
 ENGINE, PEER, PLAIN, COMMAND = "sg.Engine", "dni-pytorch", "plain DNI", "sg.train"
 # Other kernels round otherwise, which a deep network soon amplifies. CPU graphs start later, but are exact.
@@ -45,7 +46,7 @@ def load_peer() -> Any:
 def has_bf16(device: torch.device) -> bool:
     if device.type == "cuda":
         return torch.cuda.is_bf16_supported()
-    return torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
+    return cpu_has_bf16()
 
 
 def engine_options(device: torch.device) -> dict[str, dict[str, Any]]:

@@ -1,11 +1,17 @@
 """PyTorch's Muon for hidden matrices and its AdamW for the rest, as one optimiser."""
 
+from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch.optim import AdamW, Muon, Optimizer
+from torch.overrides import TorchFunctionMode
 
 from sg.errors import UsageError
+from sg.kernels import cpu_has_bf16
 from sg.optim.roles import Parameters
+
+_SMALLEST_WIDENED = 1024
 
 
 def muon(
@@ -44,6 +50,8 @@ def muon(
     inner: list[Optimizer] = []
     if matrices:
         inner.append(Muon(matrices, lr, weight_decay, momentum, nesterov, adjust_lr_fn=adjust_lr_fn))
+        if matrices[0]["params"][0].is_cpu and not cpu_has_bf16():
+            inner[0].step = _WidenedProducts().wrapping(inner[0].step)  # type: ignore[method-assign]
     if others:
         fused = all(each.is_contiguous() for group in others for each in group["params"])
         rate = lr if adamw_lr is None else adamw_lr
@@ -51,6 +59,23 @@ def muon(
     optimizer = inner[0] if len(inner) == 1 else MuonWithAdamW(*inner)
     optimizer.defaults["muon"] = None  # a setting that a group may have
     return optimizer
+
+
+class _WidenedProducts(TorchFunctionMode):
+    """Muon multiplies in bfloat16, which many processors emulate at a tenth of their speed in float32."""
+
+    def wrapping(self, step: Callable[..., Any]) -> Callable[..., Any]:
+        def widened_step(*args: Any, **kwargs: Any) -> Any:
+            with self:
+                return step(*args, **kwargs)
+
+        return widened_step
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        is_product = getattr(function, "__name__", "") in ("matmul", "addmm")
+        if is_product and args[0].dtype == torch.bfloat16 and args[-1].numel() >= _SMALLEST_WIDENED:
+            return function(*(each.float() for each in args), **(kwargs or {})).bfloat16()
+        return function(*args, **(kwargs or {}))
 
 
 class MuonWithAdamW(Optimizer):

@@ -5,6 +5,7 @@ import torch
 from torch import nn
 
 import sg
+from sg.optim.roles import Parameters
 
 
 class HeadFirst(nn.Module):
@@ -42,3 +43,15 @@ def test_muon_takes_the_hidden_matrices_and_adamw_the_rest_across_a_resume():
     second.load_state_dict(first.state_dict())
     second.run(batches[3:])
     torch.testing.assert_close(second.model.state_dict(), plain.state_dict())
+
+
+def test_products_in_float32_give_pytorchs_step_up_to_rounding(monkeypatch):
+    monkeypatch.setattr("sg.optim.orthogonal.cpu_has_bf16", lambda: False)
+    ours, theirs = (nn.Parameter(torch.zeros(96, 48)) for _ in range(2))
+    ours.grad = theirs.grad = torch.randn(96, 48)
+    with torch.profiler.profile(record_shapes=True) as profile:
+        sg.optim.muon(Parameters([ours], {ours}), lr=0.02).step()
+    torch.optim.Muon([theirs], 0.02, 0.01, adjust_lr_fn="match_rms_adamw").step()
+    assert (ours - theirs).norm() < 0.03 * theirs.norm()
+    products = [each for each in profile.events() if each.name in ("aten::mm", "aten::addmm")]
+    assert {each.input_dtypes[0] for each in products} == {"float"}
