@@ -12,6 +12,7 @@ from sg.limits import MAX_BLOCKS
 from sg.predictors.base import NO_CONTEXT, Context, Predictor
 from sg.predictors.blocks import SideCode, block_for
 from sg.predictors.head import Head
+from sg.predictors.input_norm import own_leaf
 from sg.predictors.objective import NO_HEAD
 from sg.predictors.outputs import Output
 from sg.predictors.site import Site
@@ -82,7 +83,7 @@ class Critic(Head, Predictor):
         learning = torch.is_grad_enabled()
         with torch.enable_grad():
             if not activation.requires_grad:
-                activation = activation.detach().requires_grad_()
+                activation = own_leaf(activation)
             if not self.outputs:
                 losses = self.losses(activation, labels, context)
                 (gradient,) = torch.autograd.grad(losses.sum(), activation, create_graph=learning)

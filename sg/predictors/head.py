@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from sg.errors import UsageError
 from sg.predictors.base import Context
 from sg.predictors.blocks import CONVOLUTIONS, Lookup, slow_down
+from sg.predictors.input_norm import input_norm, is_own_leaf
 from sg.predictors.outputs import Output
 from sg.predictors.site import Site
 
@@ -92,7 +93,10 @@ class Head(nn.Module):
         """All of the head but a shared readout."""
         features = self._summary(activation, context)
         if self.norm is not None and not self.skips_norm:
-            features = self.norm(features)
+            if is_own_leaf(activation) and type(self.norm) is nn.LayerNorm and not hasattr(self, "lookup"):
+                features = input_norm(features.to(activation.dtype), self.norm.eps)
+            else:
+                features = self.norm(features)
         rows = self.direct(features) if self.deep is None else self.direct(features) + self.deep(features)
         rows = self.final_norm(rows) if self.shares_readout else rows
         if self.target is None or context.loss is None or self.target.layout == "pooled":
