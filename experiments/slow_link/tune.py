@@ -27,10 +27,12 @@ class Setting(NamedTuple):
     delay: int
 
 
-# Delay 10 hides a round trip of 100 ms at batch 16. Delay 2 is for short links, and for larger batches.
+# Delay 10 hides a round trip of 100 ms at batch 16, and 5 at batch 32.
+# Delay 2 is for short links, and for larger batches.
 SETTINGS = [
     *(Setting("backprop", batch, 0) for batch in (16, 32, 64, 128, 256)),
     *(Setting(method, 16, 10) for method in ("local", "corrected", "dni")),
+    Setting("local", 32, 5),
     *(Setting(method, 16, 2) for method in ("delayed", "dni", "corrected")),
     Setting("delayed", 64, 2),
 ]

@@ -32,6 +32,11 @@ _AS_VIEWS = {
     aten.unsqueeze_.default: aten.unsqueeze.default,
     aten.detach_.default: aten.detach.default,
 }
+_WITH_A_NUMBER = {
+    overload: operator.Tensor
+    for operator in (aten.mul, aten.mul_, aten.div, aten.div_, aten.add, aten.sub)
+    for overload in (operator.Tensor, operator.Scalar)
+}
 _READS = (aten._local_scalar_dense.default, aten.is_nonzero.default)
 _EMPTY = torch.empty(0)
 _MAX_CALLS = 50_000
@@ -47,6 +52,14 @@ def first_line(error: Exception) -> str:
 
 class Name(str):
     """Stands for a tensor."""
+
+
+@dataclass(frozen=True)
+class Constant:
+    """A number that a kernel would make into a tensor of this type in each call."""
+
+    value: float
+    dtype: torch.dtype
 
 
 class Call(NamedTuple):
@@ -302,6 +315,11 @@ class _Watch(TorchDispatchMode):
     def _add(self, kernel: Any, arguments: list[Any], given: list[Tensor], result: Any) -> None:
         if kernel._schema.name in ("aten::detach", "aten::alias"):
             return
+        if kernel.is_view and isinstance(result, Tensor) and _identity(result) in self.names:
+            return  # such as a transpose of a transpose
+        if kernel in _WITH_A_NUMBER and _takes_a_number(arguments, given, result):
+            kernel, arguments = _WITH_A_NUMBER[kernel], [*arguments]
+            arguments[1] = Constant(arguments[1], result.dtype)
         if _draws(kernel):
             self._generator = torch.get_rng_state()
         if self._count > _MAX_CALLS:
@@ -315,6 +333,16 @@ class _Watch(TorchDispatchMode):
     def _segment(self) -> Segment:
         assert isinstance(self.record.pieces[-1], Segment)
         return self.record.pieces[-1]
+
+
+def _takes_a_number(arguments: Sequence[Any], given: Sequence[Tensor], result: Tensor) -> bool:
+    """Half-precision kernels keep more of the number's digits than a tensor of their type would."""
+    return (
+        isinstance(arguments[0], Name)
+        and type(arguments[1]) in (int, float)
+        and given[0].dtype == result.dtype
+        and result.dtype in (torch.float32, torch.float64)
+    )
 
 
 def _draws(kernel: Any) -> bool:

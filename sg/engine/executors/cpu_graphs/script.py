@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from sg import torch_internals
-from sg.engine.executors.cpu_graphs.recording import Call, Name
+from sg.engine.executors.cpu_graphs.recording import Call, Constant, Name
 
 _MEMORY_FORMATS = [
     torch.contiguous_format,
@@ -36,6 +36,8 @@ def scripted(
             return values[value]
         if isinstance(value, list | tuple):
             return graph.pack([operand(item, None) for item in value], kind)
+        if isinstance(value, Constant):
+            value = torch.tensor(value.value, dtype=torch.float64, device="cpu").to(value.dtype)
         if isinstance(value, torch.memory_format):
             value = _MEMORY_FORMATS.index(value)
         return graph.constant(value)
