@@ -75,7 +75,7 @@ def resolve_names(model: nn.Module, after: After, example: Any, carries_skips: b
             names.append(pattern)
             continue
         if set(pattern) & set("*?["):
-            possible = possible or [candidate.name for candidate in survey(model, example)]
+            possible = possible or [candidate.name for candidate in survey(model, example, describe=False)]
         matches = [name for name in possible if _matches(name, pattern)]
         if not matches:
             raise unknown("cut", pattern, modules)
@@ -95,7 +95,10 @@ def _layer_ends(model: nn.Module, example: Any, carries_skips: bool) -> list[Can
     children only if there is no clean one.
     """
     blocks = _sequence(model, "") if isinstance(model, nn.Sequential) else list(_listed_blocks(model, ""))
-    units, found = blocks or [name for name, _ in model.named_children()], survey(model, example)
+    units, found = (
+        blocks or [name for name, _ in model.named_children()],
+        survey(model, example, describe=False),
+    )
     clean = _ends_among(model, units, [each for each in found if not each.skipped])
     return _ends_among(model, units, found) if carries_skips and (blocks or not clean) else clean
 

@@ -7,7 +7,8 @@ import torch
 from torch import nn
 
 from sg.operations import OperationCounter
-from sg.partition.crossings import ancestors, crossings
+from sg.partition.crossings import crossings
+from sg.partition.dominators import sides
 from sg.partition.probe import fresh_copy, run_trial, untouched, watching, whole_graph
 from sg.trees import call_with, tensors_in
 
@@ -25,26 +26,25 @@ class Candidate:
     """Whether a skip path is among the crossings; tied parameters alone can be frozen or untied."""
 
 
-def survey(model: nn.Module, example: Any) -> list[Candidate]:
-    """Every possible cut of `model` in forward order, with its shapes, its cost and what crosses it."""
+def survey(model: nn.Module, example: Any, describe: bool = True) -> list[Candidate]:
+    """Every possible cut of `model` in forward order, with its shapes, its cost and what crosses it.
+
+    Without `describe`, `crossings` stay empty, which spares a walk through the graph for each such cut.
+    """
     modules = {name: module for name, module in model.named_modules() if name}
     trial = run_trial(model, example, modules)
     if trial.output.grad_fn is None:
         return []
     shares = _cost_shares(model, example, modules)
-    used = set(ancestors(trial.output.grad_fn))
-    weights = {id(parameter) for parameter in model.parameters()}
+    by_node = sides(trial.output.grad_fn, {id(parameter) for parameter in model.parameters()})
     candidates = []
     for name, node in trial.nodes.items():
-        later = ancestors(trial.output.grad_fn, stop=[node]) if node is not trial.output.grad_fn else ()
-        if trial.calls[name] > 1 or node not in used:
-            continue
-        if any(id(getattr(each, "variable", None)) in weights for each in later):
-            found = crossings(model, trial.output, {node: name})
+        if trial.calls[name] == 1 and (own := by_node.get(node)) and own.has_later_weights:
+            is_crossed = own.is_tied or own.is_skipped
+            found = crossings(model, trial.output, {node: name}) if describe and is_crossed else []
             shapes = [tuple(each.shape) for each in tensors_in(trial.values[name]) if each.requires_grad]
             descriptions = [crossing.description for crossing in found]
-            skipped = any(crossing.parameter is None for crossing in found)
-            candidates.append(Candidate(name, shapes, shares[name], descriptions, skipped))
+            candidates.append(Candidate(name, shapes, shares[name], descriptions, own.is_skipped))
     return candidates
 
 
