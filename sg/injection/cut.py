@@ -208,14 +208,18 @@ class _PredictorHook(Source):
             return None
         activations, scale = self._take_activations(), self._take_scale()
         (prediction, parameters), self.early = self.early or self.predict(activations), None
-        cut, synthetic = self.cut, SyntheticGradient.for_loss(prediction, scale)
-        factor = (
-            abs(scale) if prediction.weight is None else abs(scale) * prediction.weight * prediction.terms
-        )
+        cut = self.cut
+        if isinstance(scale, Tensor):
+            # Left on the device, unless Python has to decide by it.
+            is_needed = cut.updates_itself or prediction.weight is None
+            scale = scale.item() if is_needed else scale.to(activations[0].device)
+        synthetic = SyntheticGradient.for_loss(prediction, scale)
+        size: Any = abs(scale)
+        factor = size if prediction.weight is None else size * prediction.weight * prediction.terms
         cut.last_error, gradients = synthetic.predictor_backward(grad_output, factor, parameters)
         if not cut.own_optimizer:
             self.parameter_gradients = gradients
-        if scale and math.isfinite(scale):
+        if isinstance(scale, Tensor) or (scale and math.isfinite(scale)):
             cut.note(*synthetic.agreement(grad_output))
             # An overflow in the next stage makes a GradScaler skip the loop's step, but not this one.
             if (
@@ -227,7 +231,7 @@ class _PredictorHook(Source):
                     cut.predictor.update(observations)
                 if cut.own_optimizer and parameters:
                     cut.own_optimizer.step(
-                        parameters, [None if each is None else each / abs(scale) for each in gradients]
+                        parameters, [None if each is None else each / size for each in gradients]
                     )
         return synthetic.mix(injector, grad_output, self.settings.backprop_mix)
 
@@ -260,7 +264,7 @@ class _PredictorHook(Source):
             self.activations = []
         return activations
 
-    def _take_scale(self) -> float:
+    def _take_scale(self) -> Tensor | float:
         scale = self.settings.scale.take()
         if scale is None:
             raise UsageError(

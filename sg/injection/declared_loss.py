@@ -14,8 +14,9 @@ import torch
 from torch import Tensor
 
 from sg.errors import UsageError
-from sg.injection.loss_scale import Reading, Trust, watch_gradient
+from sg.injection.loss_scale import CHECKED_PASSES, Reading, Trust, watch_gradient
 from sg.losses import Loss, task_loss
+from sg.predictors.monitor import WINDOW
 from sg.predictors.objective import BatchLoss, Objective, batch_tensors, made
 from sg.predictors.outputs import Output, result_positions
 from sg.predictors.side_inputs import SideInputs
@@ -27,6 +28,10 @@ LossFor = Callable[[Sequence[Output]], BatchLoss | None]
 
 
 class DeclaredLoss:
+    _passes = 0
+    _misfit: Tensor | bool = False
+    """Whether a pass whose check was put off failed it."""
+
     def __init__(self, loss: Loss) -> None:
         self.loss = loss
         self._objectives: dict[Hashable, Objective] = {}
@@ -80,12 +85,28 @@ class DeclaredLoss:
             if not (isinstance(value, Tensor) and value.ndim == 0 and value.requires_grad):
                 raise UsageError("The loss must be one number, a mean or a sum, and depend on the output.")
             expected = torch.autograd.grad(value, [leaf for _, leaf in pairs], allow_unused=True)
-        for (tensor, _), gradient in zip(pairs, expected, strict=True):
-            if gradient is not None:
-                is_half = tensor.element_size() < 4 or torch.is_autocast_enabled(tensor.device.type)
-                measure = partial(_factor, _HALF_TOLERANCE if is_half else _TOLERANCE)
-                watch_gradient(tensor, reading, measure, gradient)
+        self._passes += 1
+        if self._passes % WINDOW == 0:
+            misfit, self._misfit = self._misfit, False
+            _require_fit(misfit)
+        used = [(tensor, each) for (tensor, _), each in zip(pairs, expected, strict=True) if each is not None]
+        for tensor, gradient in used:
+            is_half = tensor.element_size() < 4 or torch.is_autocast_enabled(tensor.device.type)
+            puts_off = len(used) == 1 and self._passes > CHECKED_PASSES and _reading_waits(tensor)
+            measure = self._unread_factor if puts_off else _read_factor
+            watch_gradient(
+                tensor, reading, partial(measure, _HALF_TOLERANCE if is_half else _TOLERANCE), gradient
+            )
         return reading
+
+    def _unread_factor(self, tolerance: float, expected: Tensor, gradient: Tensor) -> tuple[Tensor, Trust]:
+        factor, misfit = _factor(tolerance, expected, gradient)
+        self._misfit = misfit | self._misfit
+        return factor, Trust.EXACT
+
+
+def _reading_waits(tensor: Tensor) -> bool:
+    return not tensor.is_cpu
 
 
 def _widened(tensor: Tensor) -> Tensor:
@@ -94,22 +115,30 @@ def _widened(tensor: Tensor) -> Tensor:
     return tensor.detach().float() if is_cast else tensor.detach()
 
 
-def _factor(tolerance: float, expected: Tensor, gradient: Tensor) -> tuple[float, Trust]:
+def _factor(tolerance: float, expected: Tensor, gradient: Tensor) -> tuple[Tensor, Tensor]:
+    """`gradient` over `expected`, or NaN after an overflow, and whether it is no multiple of that."""
     dtype = torch.promote_types(gradient.dtype, torch.float32)
     expected, gradient = expected.flatten().to(dtype), gradient.flatten().to(dtype)
-    size = gradient.norm().item()
-    if not size:
-        return 0.0, Trust.ZERO
-    if not math.isfinite(size):
-        return math.nan, Trust.EXACT
-    factor = (gradient * expected).sum() / expected.square().sum()
-    if not (gradient - factor * expected).norm() <= tolerance * size:
+    size = gradient.norm()
+    factor = ((gradient * expected).sum() / expected.square().sum()).where(size != 0, 0)
+    fits = (gradient - factor * expected).norm() <= tolerance * size
+    return factor.where(size.isfinite(), math.nan), ~fits & size.isfinite() & (size != 0)
+
+
+def _read_factor(tolerance: float, expected: Tensor, gradient: Tensor) -> tuple[float, Trust]:
+    factor, misfit = _factor(tolerance, expected, gradient)
+    _require_fit(misfit)
+    value = factor.item()
+    return value, Trust.EXACT if value else Trust.ZERO
+
+
+def _require_fit(misfit: Tensor | bool) -> None:
+    if misfit:
         raise UsageError(
             "The loss that was differentiated is no multiple of loss(output, labels), for the loss given to "
             "decouple() and the labels given to conditioned_on. Give those the loop's own. If it has further "
             "terms on purpose, state the factor: conditioned_on(y, loss_scale=1)."
         )
-    return factor.item(), Trust.EXACT
 
 
 @contextmanager

@@ -25,7 +25,7 @@ from sg.trees import tensors_in
 _SAMPLED_NUMBERS = 2**14
 _LEAST_SAMPLED_ROWS = 8
 # Later, a model can be so sure that rounding hides which loss it has.
-_CHECKED_PASSES = 20
+CHECKED_PASSES = 20
 _TOLERANCE = 1e-4
 # Wide enough for bfloat16 rounding.
 _HALF_TOLERANCE = 1e-2
@@ -53,7 +53,7 @@ class Reading:
     """One backward pass's loss over its batch mean."""
 
     def __init__(self, stated: float | None = None) -> None:
-        self._scale = stated
+        self._scale: Tensor | float | None = stated
         self._trust = Trust.UNREAD
         self._pass: int | None = None
         self.wrong_labels: str | None = None
@@ -66,15 +66,15 @@ class Reading:
     @property
     def value(self) -> float:
         """A positive figure, for a caller that reads once and keeps it."""
-        return abs(self._scale) if self._scale and math.isfinite(self._scale) else 1.0
+        return abs(float(self._scale)) if self._scale and math.isfinite(self._scale) else 1.0
 
-    def take(self) -> float | None:
+    def take(self) -> Tensor | float | None:
         """Zero for a loss with no gradient, NaN after an overflow, None if no output had a gradient."""
         # All cuts use the same figure, whatever later passes through a returned hidden state.
         self._trust = Trust.EXACT
         return self._scale
 
-    def offer(self, measure: Callable[[], tuple[float, Trust]]) -> None:
+    def offer(self, measure: Callable[[], tuple[Tensor | float, Trust]]) -> None:
         if self._pass != torch_internals.running_pass():
             self._pass, self._trust = torch_internals.running_pass(), Trust.UNREAD
         if self._trust < Trust.EXACT:
@@ -106,7 +106,7 @@ class LossScale:
         return reading
 
 
-Measure = Callable[[Tensor, Tensor], tuple[float, Trust]]
+Measure = Callable[[Tensor, Tensor], tuple[Tensor | float, Trust]]
 
 
 def watch_gradient(tensor: Tensor, reading: Reading, measure: Measure, kept: Tensor) -> None:
@@ -157,7 +157,7 @@ class _Fitter:
         is_known = fit is not None and fit.misfit <= 10 * tolerance
         if is_known and len(counted) < rows:
             is_known = self._follow_mask(whole, masked, shape)
-        self.reading.is_unknown = not is_known and self.reader.passes <= _CHECKED_PASSES
+        self.reading.is_unknown = not is_known and self.reader.passes <= CHECKED_PASSES
         if fit is None:
             # The scale at which one row's gradient has norm 1.
             return size / math.sqrt(len(chosen)) * rows, Trust.ROUGH

@@ -26,4 +26,4 @@ def read_term_weight(reader: LossScale, loss: Tensor, output: Tensor | None, lab
     probe.backward(gradient)
     scale = reading.take()
     rows = output.shape[:-1].numel() if output.ndim > 1 else output.numel()
-    return abs(scale) / rows if scale and math.isfinite(scale) else None
+    return abs(float(scale)) / rows if scale and math.isfinite(scale) else None
