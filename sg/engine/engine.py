@@ -169,6 +169,7 @@ class Engine(Unwatchable):
         )
         self.executor.prepare(costs, self._deciding_settings(steady))
         self.executor.is_sharded, self._settings.replica = self.is_sharded, self.executor.replica
+        self._settings.overlaps = self.executor.overlaps
         self._shards = Shards(self.executor)
         if self.is_sharded:
             set_global_states(generators)

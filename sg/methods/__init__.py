@@ -1,5 +1,6 @@
 """Learning rules for the engine, and what a new one is made of."""
 
+from sg.methods.accumulate_bp import AccumulateBP
 from sg.methods.backprop import Backprop
 from sg.methods.base import Method, Worker, forward_op, locked_plan, merged, to_previous
 from sg.methods.corrected import Corrected, CorrectedWorker
@@ -21,6 +22,7 @@ __all__ = [
     "BATCH",
     "DFA",
     "DNI",
+    "AccumulateBP",
     "Backprop",
     "Corrected",
     "CorrectedWorker",

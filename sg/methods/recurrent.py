@@ -17,12 +17,14 @@ from sg.methods.base import Method, Result, Worker, forward_op
 from sg.partition.probe import untouched
 from sg.predictors import PredictorSpec
 from sg.predictors.cut_predictor import CutPredictor
+from sg.python_state.reach import Unwatched
 from sg.recurrent import Recurrent, WindowEdge, upcoming_targets
 from sg.recurrent.curriculum import FIRST_SYMBOL, TASKS, Level
 from sg.recurrent.predictors import CUT
+from sg.stages.recorder import Gradients, in_python
 from sg.stages.schedule import Plan, PlanContext
 from sg.stages.stage import Stage
-from sg.trees import call_with, map_tensors
+from sg.trees import call_with, map_tensors, tensors_in
 
 
 @dataclass
@@ -53,14 +55,32 @@ class RecurrentDNI(Method):
             raise unknown("curriculum", str(self.curriculum), TASKS)
 
     def workers(self, stages: Sequence[Stage], example: tuple[Any, Any]) -> list[Worker]:
-        if len(stages) > 1:
-            raise UsageError("The recurrent method cuts time, not layers. Set injection.after=[] (after=[]).")
+        recurrent_model(stages)
         worker = RecurrentWorker(stages[0], self, example)
         require_mean_loss(stages, example)
         return [worker]
 
     def plan(self, context: PlanContext) -> Plan:
         return (forward_op(context, 0, "train"),)
+
+
+def recurrent_model(stages: Sequence[Stage]) -> Recurrent:
+    if len(stages) > 1:
+        raise UsageError("The recurrent method cuts time, not layers. Set injection.after=[] (after=[]).")
+    if not isinstance(stages[0].module, Recurrent):
+        raise UsageError("The recurrent method needs an sg.recurrent.Recurrent model, such as model=rnn.")
+    return stages[0].module
+
+
+def labels_in_each_step(model: Recurrent, labels: Tensor, steps: int) -> list[int]:
+    if not model.every_step:
+        return [0] * (steps - 1) + [len(labels)]
+    if labels.shape[1:2] != (steps,):
+        raise UsageError(f"The labels need an entry for each of {steps} steps, not {tuple(labels.shape)}.")
+    # Asked first, since a CPU graph can follow a yes or no, and no other reading.
+    if labels.is_floating_point() or (labels.ndim == 2 and (labels != IGNORED_LABEL).all()):
+        return [len(labels)] * steps
+    return (labels != IGNORED_LABEL).sum(0).tolist()
 
 
 def require_mean_loss(stages: Sequence[Stage], example: tuple[Any, Any]) -> None:
@@ -82,12 +102,17 @@ def require_mean_loss(stages: Sequence[Stage], example: tuple[Any, Any]) -> None
         )
 
 
+class _Progress(Unwatched):
+    """A curriculum's level changes with every batch, but a graph depends only on its episodes' size."""
+
+    level: Level | None = None
+
+
 class RecurrentWorker(Worker):
     def __init__(self, stage: Stage, method: RecurrentDNI, example: tuple[Any, Any]) -> None:
+        self._progress = _Progress()
         super().__init__(stage)
-        if not isinstance(stage.module, Recurrent):
-            raise UsageError("The recurrent method needs an sg.recurrent.Recurrent model, such as model=rnn.")
-        self.model, self.method = stage.module, method
+        self.model, self.method = recurrent_model([stage]), method
         (inputs, ends), labels = _with_ends(example[0]), example[1]
         with torch.no_grad(), untouched(self.model, training=False):
             outputs = self.model(inputs, ends).shape[-1]
@@ -96,7 +121,7 @@ class RecurrentWorker(Worker):
         if method.curriculum:
             if ends is not None or inputs.is_floating_point() or inputs.min() < FIRST_SYMBOL:
                 raise UsageError("A curriculum builds its episodes from data=symbols.")
-            self.memory["level"] = asdict(Level(method.curriculum))
+            self._set_level(Level(method.curriculum))
         self.edge = WindowEdge(
             self.model.initial_state(len(inputs)),
             batch_axis=self.model.batch_axis,
@@ -113,26 +138,62 @@ class RecurrentWorker(Worker):
         # The first window cannot show whether a later one draws, so every window is seeded.
         stage.part.uses_rng |= {"forward": True, "backward": True}
 
+    @property
+    def memory(self) -> dict[str, Any]:
+        level = self._progress.level
+        return ({"level": asdict(level)} if level else {}) | (
+            {"carried": self.carried} if self.carried else {}
+        )
+
+    @memory.setter
+    def memory(self, memory: dict[str, Any]) -> None:
+        self.carried: dict[str, Any] = memory.get("carried", {})
+        if "level" in memory:
+            self._set_level(Level(**memory["level"]))
+
     def train(self, step: int, **message: Any) -> Result:
         value, labels = message["batch"]
         inputs, ends = _with_ends(value)
-        if not self.method.curriculum:
-            return {"metrics": self._through_windows(step, inputs, labels, ends)}
-        level = Level(**self.memory["level"])
-        metrics = self._through_windows(step, *level.episode(inputs), None)
-        level = level.after(metrics["loss"].item(), longest=inputs.shape[1])
-        self.memory = {**self.memory, "level": asdict(level)}
+        if (level := self._progress.level) is None:
+            counts = labels_in_each_step(self.model, labels, inputs.shape[self.model.time_axis])
+            return {"metrics": self._through_windows(step, inputs, labels, ends, counts)}
+        metrics = self._through_windows(
+            step, *level.episode(inputs), None, level.labels_in_each_step(len(inputs))
+        )
+        self._longest = inputs.shape[1]
+        if self.stage.part.settings.overlaps:
+            self._advance([metrics["loss"]])
+        else:
+            in_python(self._advance, [metrics["loss"]])
         return {"metrics": metrics}
 
     def gauges(self) -> dict[str, float]:
-        return {"solved_length": self.memory["level"]["solved"]} if self.method.curriculum else {}
+        return {"solved_length": self._progress.level.solved} if self._progress.level else {}
+
+    def _advance(self, losses: Gradients) -> Gradients:
+        level, (loss,) = self._progress.level, losses
+        assert level is not None and loss is not None
+        self._set_level(level.after(loss.item(), self._longest))
+        return ()
+
+    def _set_level(self, level: Level) -> None:
+        self._progress.level = level
+        self._length, self._repeats = level.length, level.repeats  # where the guard sees them
+
+    def _carry(self, carried: dict[str, Any]) -> None:
+        """Into the same tensors where it can, so that a graph can do it."""
+        if self.stage.part.settings.overlaps or _forms(carried) != _forms(self.carried):
+            if carried or self.carried:
+                self.carried = carried
+            return
+        for old, new in zip(tensors_in(self.carried), tensors_in(carried), strict=True):
+            old.copy_(new)
 
     def _through_windows(
-        self, step: int, inputs: Tensor, labels: Tensor, ends: Tensor | None
+        self, step: int, inputs: Tensor, labels: Tensor, ends: Tensor | None, counts: Sequence[int]
     ) -> dict[str, Tensor]:
-        steps = inputs.shape[self.model.time_axis]
+        steps = len(counts)
         edges = [*range(0, steps, self.method.window or steps)[1:], steps]
-        counts = self._labels_in_each_step(labels, steps)
         total = max(1, sum(counts))
         upcoming = self._upcoming(labels, edges, ends)
         # What the windows leave on it is this batch's alone, so whole episodes change no lasting state.
@@ -156,16 +217,14 @@ class RecurrentWorker(Worker):
                 term_weight=self.stage.loss_scale / total,
             )
 
-        edge.carried = self.memory.get("carried", {})
+        edge.carried = self.carried
         losses, measures = [], defaultdict(list)
         for index, (start, stop) in enumerate(pairwise([0, *edges])):
             key = step, index  # for the random numbers, which must differ between windows
             losses.append(self._update(key, self.stage.part.call(key, window, index, start, stop)))
             for name, value in edge.measures.items():
                 measures[f"cut/{CUT}/{name}"].append(value)
-        carried = edge.carried if "state" in edge.carried else {}
-        if carried or self.memory.get("carried"):
-            self.memory = {**self.memory, "carried": carried}
+        self._carry(edge.carried if "state" in edge.carried else {})
         means = {name: torch.stack(values).mean() for name, values in measures.items()}
         return {"loss": torch.stack(losses).sum(), **means}
 
@@ -180,17 +239,6 @@ class RecurrentWorker(Worker):
                 part.learner.apply(gradients)
         return loss.detach()
 
-    def _labels_in_each_step(self, labels: Tensor, steps: int) -> list[int]:
-        if not self.model.every_step:
-            return [0] * (steps - 1) + [len(labels)]
-        if labels.shape[1:2] != (steps,):
-            raise UsageError(
-                f"The labels need an entry for each of {steps} steps, not {tuple(labels.shape)}."
-            )
-        return (
-            [len(labels)] * steps if labels.is_floating_point() else (labels != IGNORED_LABEL).sum(0).tolist()
-        )
-
     def _upcoming(self, labels: Tensor, edges: Sequence[int], ends: Tensor | None) -> Tensor | None:
         if self.edge.predictors is None or not self.edge.predictors.lookahead:
             return None
@@ -200,6 +248,10 @@ class RecurrentWorker(Worker):
 
 
 _EDGE_SETTINGS = ("lookahead", "positions", "scale", "scale_target", "auxiliary")
+
+
+def _forms(carried: dict[str, Any]) -> dict[str, Any]:
+    return map_tensors(lambda tensor: (tensor.shape, tensor.stride(), tensor.dtype), carried)
 
 
 def _with_ends(inputs: Any) -> tuple[Tensor, Tensor | None]:

@@ -78,7 +78,9 @@ class Recurrent(nn.Module):
                 f"`ends` must be booleans of shape {tuple(encoded.shape[:2])}, not {ends.dtype} of shape "
                 f"{tuple(ends.shape)}."
             )
-        restarts = (ends[:, :-1].any(0).nonzero().flatten() + 1).tolist()
+        inner = ends[:, :-1]
+        # Asked first, since a CPU graph can follow a yes or no, and no other reading.
+        restarts = (inner.any(0).nonzero().flatten() + 1).tolist() if inner.any() else []
         pieces = []
         for start, stop in pairwise([0, *restarts, ends.shape[1]]):
             if start:

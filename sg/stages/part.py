@@ -40,6 +40,8 @@ class Settings(Unwatched):
     seed_every_call: bool = True
     """Concurrent executors turn this off: seeding takes a lock, so they seed only the parts that draw."""
     seeding: Seeding = seeded_call
+    overlaps: bool = True
+    """Whether a batch may be admitted to a graph before the one before it has changed a worker's memory."""
 
     @contextmanager
     def seeded_by(self, seeding: Seeding) -> Iterator[None]:

@@ -18,6 +18,7 @@ from sg.runs.evaluation import Evaluator
 from sg.runs.folder import new_folder
 
 NEEDS = {
+    "accumulate_bp": ("model=rnn", "~model.dropout", "model.layers=1", "model.width=4", "injection.after=[]"),
     "recurrent": ("model=rnn", "~model.dropout", "model.layers=1", "injection.after=[]", "predictor=auto"),
     "two_networks": (
         "data=mnist_streams",

@@ -16,7 +16,7 @@ from sg.trees import tensors_in
 METHODS = Path(__file__).parents[2] / "conf" / "method"
 # The recurrent methods need models of their own, and so have tests of their own.
 METHOD_FILES = sorted(
-    path for path in METHODS.glob("*.yaml") if path.stem not in ("recurrent", "two_networks")
+    path for path in METHODS.glob("*.yaml") if path.stem not in ("accumulate_bp", "recurrent", "two_networks")
 )
 
 
