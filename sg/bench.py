@@ -12,7 +12,8 @@ def main(arguments: list[str] | None = None) -> None:
     parser.add_argument(
         "cases",
         nargs="*",
-        help="fcn, fcn-mlp, fcn-8, deep, cnn, resnet, gpt, recurrent, methods (default: all)",
+        help="fcn, fcn-mlp, fcn-8, deep, cnn, resnet, gpt, recurrent, recurrent-text, methods, recipe "
+        "and, with transformers, llama, bert, vit (default: all)",
     )
     parser.add_argument(
         "--batch", type=int, nargs="+", default=[], help="in place of each case's batch sizes"

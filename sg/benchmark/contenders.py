@@ -13,6 +13,7 @@ from sg.benchmark import baselines
 from sg.benchmark.workload import EngineTrainer, Trainer, Workload, command_line, own_loop_step
 from sg.engine import executors
 from sg.kernels import cpu_has_bf16
+from sg.optim import muon
 
 ENGINE, PEER, PLAIN, COMMAND = "sg.Engine", "dni-pytorch", "plain DNI", "sg.train"
 # Other kernels round otherwise, which a deep network soon amplifies. CPU graphs start later, but are exact.
@@ -30,6 +31,7 @@ METHODS: dict[str, Callable[[], methods.Method]] = {
     "sparse": methods.Sparse,
     "unlocked": methods.Unlocked,
     "local": methods.Local,
+    "corrected": methods.Corrected,
     "delayed": methods.Delayed,
     "delayed, recompute=true": lambda: methods.Delayed(recompute=True),
     "dfa": methods.DFA,
@@ -87,6 +89,22 @@ def method_contenders(workload: Workload) -> dict[str, Trainer]:
     return {
         f"method={name}": EngineTrainer(workload.engine(method=make()), workload.batches())
         for name, make in METHODS.items()
+    }
+
+
+def recipe_contenders(workload: Workload) -> dict[str, Trainer]:
+    """The default method with one setting at a time."""
+    recipes: dict[str, dict[str, Any]] = {
+        "default": {},
+        "clip=1": {"clip": 1.0},
+        "accumulate=4": {"accumulate": 4},
+        "groups": {"groups": [{"params": "vectors", "lr": 1e-4}]},
+        "Muon": {"optimizer": muon},
+        "codec=int8": {"codec": "int8"},
+    }
+    return {
+        name: EngineTrainer(workload.engine(method=methods.DNI(), **options), workload.batches())
+        for name, options in recipes.items()
     }
 
 

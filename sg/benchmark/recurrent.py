@@ -1,6 +1,8 @@
 """An LSTM that reads 28 rows in windows of 4, with one update for each window. A step is one batch."""
 
+from collections.abc import Iterator
 from functools import partial
+from itertools import cycle, islice
 from typing import Any
 
 import torch
@@ -10,12 +12,13 @@ from torch import Tensor, nn
 from sg.benchmark.contenders import ENGINE, PEER, load_peer
 from sg.benchmark.workload import EngineTrainer, Trainer, Workload
 from sg.engine import Engine
+from sg.losses import default_loss
 from sg.methods import RecurrentDNI
 from sg.models import RNN
 from sg.predictors import MLP
 from sg.recurrent import WindowEdge
 
-WIDTH, ROW, WINDOW, CLASSES = 64, 28, 4, 10
+WIDTH, ROW, WINDOW, CLASSES, TOKENS = 64, 28, 4, 10, 65
 PREDICTOR = partial(MLP, hidden=WIDTH)
 
 
@@ -85,3 +88,42 @@ def _dni_pytorch(workload: Workload, dni: Any) -> Trainer:
                 optimizer.step()
 
     return workload.looping(step)
+
+
+def text_contenders(workload: Workload) -> dict[str, Trainer]:
+    """A label for each of 28 tokens, a state that goes on into the next batch, and no labels for the SG."""
+    device, rows = workload.device, workload.batch_size
+    text = torch.randint(TOKENS, (8, rows, ROW + 1), device=device)
+    ends = torch.zeros(rows, ROW, dtype=torch.bool, device=device)
+    batches = [((each[:, :-1], ends), each[:, 1:]) for each in text]
+
+    def engine(**settings: Any) -> Trainer:
+        method = RecurrentDNI(WINDOW, predictor=PREDICTOR, lookahead=0, **settings)
+        model = RNN((ROW,), TOKENS, width=WIDTH).to(device)
+        return EngineTrainer(Engine(model, [], example=batches[0], method=method), cycle(batches))
+
+    found = {ENGINE: engine(), "truncated BPTT": engine(synthetic=False)}
+    if dni := load_peer():
+        found[PEER] = _dni_pytorch_on_text(cycle(batches), RNN((ROW,), TOKENS, width=WIDTH).to(device), dni)
+    return found
+
+
+def _dni_pytorch_on_text(batches: Iterator[Any], model: RNN, dni: Any) -> Trainer:
+    joined = torch.cat(model.initial_state(len(next(batches)[1])), -1)[0]
+    interface = dni.BackwardInterface(dni.BasicSynthesizer(2 * WIDTH, n_hidden=1, hidden_dim=WIDTH))
+    optimizer = torch.optim.Adam(nn.ModuleList([model, interface]).to(joined.device).parameters(), fused=True)
+
+    def train(steps: int) -> None:
+        nonlocal joined
+        for (x, _), y in islice(batches, steps):
+            for window, labels in zip(x.split(WINDOW, dim=1), y.split(WINDOW, dim=1), strict=True):
+                optimizer.zero_grad()
+                halves = interface.make_trigger(joined.detach()).chunk(2, -1)
+                features, state = model.unroll(window, tuple(half[None].contiguous() for half in halves))
+                joined = torch.cat(state, -1)[0]
+                with dni.defer_backward():
+                    interface.backward(joined)
+                    dni.backward(default_loss(model.read(features), labels))
+                optimizer.step()
+
+    return train

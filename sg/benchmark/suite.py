@@ -3,8 +3,10 @@
 import gc
 import json
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
+from importlib.util import find_spec
 from pathlib import Path
 from time import monotonic
 from typing import Any
@@ -12,21 +14,29 @@ from typing import Any
 import torch
 
 from sg.benchmark.cases import CASES
-from sg.benchmark.contenders import checks, contenders, method_contenders
+from sg.benchmark.contenders import checks, contenders, method_contenders, recipe_contenders
+from sg.benchmark.hugging_face import MODELS, hugging_face_contenders
 from sg.benchmark.measure import measure
-from sg.benchmark.recurrent import recurrent_contenders
+from sg.benchmark.recurrent import recurrent_contenders, text_contenders
 from sg.benchmark.resources import product_rate, step_operations
 from sg.benchmark.tables import table
-from sg.benchmark.workload import Workload
+from sg.benchmark.workload import Trainer, Workload
 from sg.cuda_numerics import repeatable_cudnn
 from sg.errors import UsageError, unknown
 from sg.kernels import processor_name
 
 FORMAT_VERSION = 1
-# Comparisons on the FCN's data that have contenders of their own.
-EXTRAS = {
+# Comparisons that have contenders of their own.
+EXTRAS: dict[str, tuple[str, tuple[int, ...], Callable[[Workload], dict[str, Trainer]]]] = {
     "recurrent": ("LSTM in windows of 4 rows", (64, 512), recurrent_contenders),
+    "recurrent-text": ("LSTM on tokens, with a carried state", (32, 256), text_contenders),
     "methods": ("Every method on the FCN", (256,), method_contenders),
+    "recipe": ("The recipe's settings on the FCN", (32, 1024), recipe_contenders),
+    **{
+        name: (f"{kind} of four blocks", (2, 16), partial(hugging_face_contenders, name))
+        for name, (kind, _, _) in MODELS.items()
+        if find_spec("transformers")
+    },
 }
 GROUPS = [*CASES, *EXTRAS]
 # Under a deadline, a case starts only with time for this many of the longest set-up so far, and its steps.

@@ -84,3 +84,10 @@ def test_sixteen_serial_stages_hold_a_quarter_of_backprops_activations():
     backprop = activation_bytes(after=[], method=methods.Backprop())
     assert backprop > 30 * 256 * 4
     assert 0 < activation_bytes() <= backprop / 4
+
+
+@pytest.mark.parametrize("name", ["recurrent-text", "recipe", "vit"])
+def test_each_contender_of_a_comparison_trains(name):
+    for trainer in suite.EXTRAS[name][2](Workload("fcn", 2, CPU)).values():
+        trainer(1)
+        assert not isinstance(trainer, EngineTrainer) or trainer.engine.step == 1
