@@ -1,21 +1,23 @@
-# About one epoch, with narrower DNI and input models. Rates were chosen on validation data.
+# The first 5,000 steps of full.yaml.
 overrides:
   - data=mnist
   - model=fcn
   - model.layers=4
   - method=unlocked
-  - method.input_hidden=128
-  - method.predictor_lr_factor=10
-  - optim.lr=3e-4
+  - method.input_hidden=1024
+  - method.input_depth=2
   - schedule.delay=0
-  - train.steps=1000
-  - train.batch_size=64
-  - train.log_every=100
-  - train.eval_every=0
+  - optim.lr=3e-5
+  - lr_schedule.horizon=500000
+  - train.steps=5000
+  - train.batch_size=256
+  - train.log_every=500
+  - train.eval_every=1000
   - train.checkpoint_every=0
+  - train.select_by=null
 variants:
-  DNI: [predictor=paper_dni, predictor.hidden=128]
+  DNI: [predictor=paper_dni]
   cDNI: [predictor=paper_cdni]
 grid:
-  method.p: [0.2, 0.5, 1.0]
-  seed: [0, 1, 2]
+  method.p: [0.2, 1.0]
+  seed: [0]

@@ -1,18 +1,21 @@
-# About one epoch, with a narrower DNI model. Rates were chosen on validation data.
+# The first 5,000 steps of full.yaml.
 overrides:
   - data=mnist
   - model=fcn
   - model.layers=4
   - method=sparse
   - schedule.delay=0
-  - train.steps=1000
-  - train.batch_size=64
-  - train.log_every=100
-  - train.eval_every=0
+  - optim.lr=3e-5
+  - lr_schedule.horizon=500000
+  - train.steps=5000
+  - train.batch_size=256
+  - train.log_every=500
+  - train.eval_every=1000
   - train.checkpoint_every=0
+  - train.select_by=null
 variants:
-  DNI: [predictor=paper_dni, predictor.hidden=128, optim.lr=3e-4]
-  cDNI: [predictor=paper_cdni, optim.lr=1e-3]
+  DNI: [predictor=paper_dni]
+  cDNI: [predictor=paper_cdni]
 grid:
-  method.p: [0.05, 0.2, 0.5, 1.0]
-  seed: [0, 1, 2]
+  method.p: [0.2, 1.0]
+  seed: [0]
