@@ -65,6 +65,7 @@ RUNS = {
     "method/dni-eager": f"{FCN} executor.graphs=false",
     "method/unlocked-sparse": f"{FCN} method=unlocked method.p=0.5",
     "method/recurrent-truncated": f"{RNN} method.synthetic=false",
+    "method/accumulate_bp": "model=rnn model.width=8 method=accumulate_bp injection.after=[]",
     "model/hf": "+experiment=tiny_llama data.path=narrow.txt data.context=16",
     "model/cnn": "model=cnn model.channels=8",
     "model/plain_cnn": "model=plain_cnn model.layers=5 model.width=4",

@@ -23,6 +23,7 @@ TEST_SECONDS, TRACE_SECONDS = 240, 40
 GRACE_SECONDS = 5
 # If time runs out, the last of these are left out.
 BENCH_CASES = ["fcn", "fcn-8", "deep", "cnn", "gpt", "recurrent", "fcn-mlp", "resnet", "methods"]
+BENCH_CASES += ["llama", "recipe", "recurrent-text", "bert", "vit"]
 
 
 def run(name: str, arguments: list[str], seconds: float, folder: Path) -> dict[str, Any]:

@@ -73,7 +73,7 @@ def trim_heap() -> None:
 
 def cpu_has_bf16() -> bool:
     """Whether the processor multiplies bfloat16 numbers itself."""
-    return torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
+    return any(map(torch.cpu.get_capabilities().get, ("avx512_bf16", "amx_bf16", "bf16")))
 
 
 def processor_name() -> str:

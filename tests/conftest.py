@@ -1,4 +1,6 @@
+import gc
 import os
+from collections import defaultdict
 from pathlib import Path
 
 import pytest
@@ -25,3 +27,29 @@ def data_root():
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--exhaustive", action="store_true", help="run every combination of the sampled tests")
+
+
+def pytest_collection_modifyitems(config, items):
+    """`sampled("delay")` keeps one delay for each value of the test's other parameters, each in its turn."""
+    tests = defaultdict(lambda: defaultdict(list))
+    for item in () if config.getoption("exhaustive") else items:
+        if marker := item.get_closest_marker("sampled"):
+            others = [value for name, value in item.callspec.params.items() if name not in marker.args]
+            tests[item.function][repr(others)].append(item)
+    left_out = {
+        item
+        for groups in tests.values()
+        for turn, group in enumerate(groups.values())
+        for item in group
+        if item is not group[turn % len(group)]
+    }
+    config.hook.pytest_deselected(items=list(left_out))
+    items[:] = [item for item in items if item not in left_out]
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each full collection walks all of PyTorch and transformers

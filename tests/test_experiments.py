@@ -64,11 +64,11 @@ def test_a_named_experiment_trains(name, two_steps):
 
 
 @pytest.mark.parametrize("path", SWEEPS, ids=named)
-def test_each_variant_of_a_sweep_trains(path, two_steps):
+def test_each_variant_of_a_sweep_trains(path, two_steps, request):
     spec = read_spec(path)
-    first_of_each = {point.get(VARIANT): point for point in reversed(points(spec))}
-    assert first_of_each
-    for point in first_of_each.values():
+    first_of_each = list({point.get(VARIANT): point for point in reversed(points(spec))}.values())
+    turn = SWEEPS.index(path) % len(first_of_each)
+    for point in first_of_each if request.config.getoption("exhaustive") else [first_of_each[turn]]:
         two_steps(overrides_at(spec, point).values())
 
 

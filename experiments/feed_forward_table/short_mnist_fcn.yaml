@@ -18,4 +18,4 @@ variants:
   cDNI: [method=dni, predictor=paper_cdni]
 grid:
   model.layers: [3, 4, 5, 6]
-  seed: [0, 1, 2]
+  seed: [0]

@@ -1,5 +1,6 @@
 """Processes that stand ready as ranks on the loopback interface, and run what tests send them."""
 
+import gc
 import multiprocessing
 import os
 from contextlib import contextmanager
@@ -15,6 +16,7 @@ PATIENCE = 60
 def _serve(pipe, environment):
     os.environ.update(environment)
     torch.set_num_threads(1)
+    gc.freeze()
     while True:
         function, arguments = pipe.recv()
         try:

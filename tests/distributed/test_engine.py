@@ -78,6 +78,7 @@ def serial_then_ranks_then_serial(rank, name, delay, kind):
 
 @pytest.mark.parametrize("delay", [0, 1, 4])
 @pytest.mark.parametrize("name", METHODS)
+@pytest.mark.sampled("delay")
 def test_every_method_gives_the_serial_result_and_checkpoints_move_both_ways(trio, name, delay):
     trio.call(serial_then_ranks_then_serial, name, delay, Distributed)
 

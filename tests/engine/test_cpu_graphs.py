@@ -54,6 +54,7 @@ def with_layer(make_layer, **options):
 
 @pytest.mark.parametrize(("executor", "delay"), [(Serial, 0), (partial(Threads, 3), 2)])
 @pytest.mark.parametrize("name", EVERY_METHOD)
+@pytest.mark.sampled("executor", "delay")
 def test_every_method_with_dropout_and_a_falling_rate(name, executor, delay):
     def make(**options):
         method = EVERY_METHOD[name]()

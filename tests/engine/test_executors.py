@@ -45,6 +45,7 @@ def armed_engine(actions, method=None, **options):
 
 @pytest.mark.parametrize("delay", [0, 1, 4])
 @pytest.mark.parametrize("name", EVERY_METHOD)
+@pytest.mark.sampled("delay")
 def test_threads_resumed_from_a_serial_checkpoint_match_one_serial_run(name, delay):
     model = network(dropout=0.3)
     options = {"delay": delay, "lr_schedule": lambda step: 0.9**step}

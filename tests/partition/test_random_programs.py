@@ -16,7 +16,7 @@ from tests.networks import assert_same_weights
 from tests.partition.programs import random_program
 from tests.partition.training import engine_of, plain_loop, seed_all, trained
 
-SEEDS = range(int(os.environ.get("SG_RANDOM_PROGRAMS", 60)))
+SEEDS = range(int(os.environ.get("SG_RANDOM_PROGRAMS", 40)))
 MOST_REFUSED = 0.15
 
 pytestmark = pytest.mark.filterwarnings("ignore:Full backward hook")

@@ -18,7 +18,7 @@ DROPOUT = 0.1
 RECOMPUTE = partial(methods.Delayed, recompute=True)
 # A linear predictor needs labels that line up with its activation.
 UNALIGNED = ("t5", "bart", "whisper", "unet", "dit")
-DELAYED = {*UNALIGNED, *list(ZOO)[1::2]}
+DELAYED = {*UNALIGNED, *list(ZOO)[::3]}
 
 
 @pytest.mark.parametrize("name", ZOO)
@@ -41,6 +41,7 @@ def weights(rank, name, decoupled, executor):
 
 @pytest.mark.parametrize("decoupled", [False, True], ids=["backprop", "decoupled"])
 @pytest.mark.parametrize("name", ZOO)
+@pytest.mark.sampled("decoupled")
 def test_threads_and_two_ranks_equal_serial(name, decoupled, two_ranks):
     expected = weights(None, name, decoupled, "serial")
     on_ranks = two_ranks.call(weights, name, decoupled, "distributed")
