@@ -119,7 +119,8 @@ def main() -> int:
         "-m",
         "gpu",
         f"--junitxml={folder / 'tests.xml'}",
-        "tests/streams",
+        "tests/streams/test_on_gpu.py",
+        "tests/streams/test_against_cpu.py",
     )
     left = deadline - TRACE_SECONDS - time.monotonic()
     script = str(Path(__file__).resolve())

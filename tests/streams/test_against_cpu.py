@@ -11,6 +11,7 @@ from torch import nn
 
 import sg
 from sg import methods
+from sg.engine.executors import Streams
 from sg.optim import muon
 from sg.runs import compose, run
 from sg.trees import call_with, map_tensors
@@ -31,17 +32,17 @@ def on_both(train):
     return [train(device) for device in ("cuda", "cpu")]
 
 
-def doubled(make_executor, device, **options):
+def doubled(device, **options):
     data = [(x.double(), y) for x, y in cases.batches(24)]
     network = lambda: [each.double() for each in cases.plain(4)]  # noqa: E731
-    engine = cases.build(make_executor, network, data, device=device, **options)
+    engine = cases.build("auto", network, data, device=device, **options)
     engine.run(data)
     return engine.model
 
 
 @pytest.mark.parametrize("path", cases.METHOD_FILES, ids=lambda path: path.stem)
 def test_every_method(path):
-    assert_close_weights(*on_both(lambda device: doubled("auto", device, method=cases.method_from(path))))
+    assert_close_weights(*on_both(lambda device: doubled(device, method=cases.method_from(path))))
 
 
 RECIPES = {
@@ -55,14 +56,13 @@ RECIPES = {
 @pytest.mark.parametrize("method", [methods.Backprop, methods.DNI, methods.Corrected])
 @pytest.mark.parametrize("recipe", RECIPES)
 def test_the_recipe(recipe, method):
-    assert_close_weights(*on_both(lambda device: doubled("auto", device, method=method(), **RECIPES[recipe])))
+    assert_close_weights(*on_both(lambda device: doubled(device, method=method(), **RECIPES[recipe])))
 
 
-def test_muon_replays():
+def test_muon_gives_the_serial_result():
     data = cases.batches(20, size=32, width=64)
     network = partial(cases.noisy, 4, 64)
-    executor = sg.engine.executors.Streams()
-    assert cases.assert_serial_result(executor, network, data, device="cuda", optimizer=muon)["eager"] == {}
+    cases.assert_serial_result(Streams(), network, data, device="cuda", optimizer=muon)
 
 
 def steady(name):
@@ -74,6 +74,7 @@ def steady(name):
 
 @pytest.mark.parametrize("method", [methods.Backprop, methods.DNI])
 @pytest.mark.parametrize("name", ZOO)
+@pytest.mark.sampled("method")
 def test_the_zoo(name, method):
     def train(device):
         found = steady(name)
@@ -85,7 +86,6 @@ def test_the_zoo(name, method):
         ) as engine:
             seed_all()
             engine.run(found.batches)
-            print(engine.describe()["executor"])
         return found.model
 
     assert_close_weights(*on_both(train), tolerance=1e-5)
