@@ -21,7 +21,7 @@ from sg.python_state.reach import Unwatched
 from sg.recurrent import Recurrent, WindowEdge, upcoming_targets
 from sg.recurrent.curriculum import FIRST_SYMBOL, TASKS, Level
 from sg.recurrent.predictors import CUT
-from sg.stages.recorder import Gradients, in_python
+from sg.stages.recorder import RECORDER, Gradients, in_python
 from sg.stages.schedule import Plan, PlanContext
 from sg.stages.stage import Stage
 from sg.trees import call_with, map_tensors, tensors_in
@@ -157,9 +157,7 @@ class RecurrentWorker(Worker):
         if (level := self._progress.level) is None:
             counts = labels_in_each_step(self.model, labels, inputs.shape[self.model.time_axis])
             return {"metrics": self._through_windows(step, inputs, labels, ends, counts)}
-        metrics = self._through_windows(
-            step, *level.episode(inputs), None, level.labels_in_each_step(len(inputs))
-        )
+        metrics = self._through_windows(step, *level.episode(inputs), None, level.labels_in_each_step(inputs))
         self._longest = inputs.shape[1]
         if self.stage.part.settings.overlaps:
             self._advance([metrics["loss"]])
@@ -192,6 +190,8 @@ class RecurrentWorker(Worker):
     def _through_windows(
         self, step: int, inputs: Tensor, labels: Tensor, ends: Tensor | None, counts: Sequence[int]
     ) -> dict[str, Tensor]:
+        if ends is not None and self.stage.part.settings.overlaps and (recorder := RECORDER.get()):
+            recorder.refuse("the batch before may leave a state, which only executor=serial can wait for")
         steps = len(counts)
         edges = [*range(0, steps, self.method.window or steps)[1:], steps]
         total = max(1, sum(counts))

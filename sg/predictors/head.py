@@ -93,7 +93,7 @@ class Head(nn.Module):
         """All of the head but a shared readout."""
         features = self._summary(activation, context)
         if self.norm is not None and not self.skips_norm:
-            if is_own_leaf(activation) and type(self.norm) is nn.LayerNorm and not hasattr(self, "lookup"):
+            if is_own_leaf(activation) and type(self.norm) is nn.LayerNorm and self._norm_comes_first:
                 features = input_norm(features.to(activation.dtype), self.norm.eps)
             else:
                 features = self.norm(features)
@@ -107,6 +107,11 @@ class Head(nn.Module):
         if self.subpixels:
             return _resized(_spread(rows, self.subpixels), sizes)
         return _resized(rows.view(len(activation), *self._sizes(activation), -1), sizes)
+
+    @property
+    def _norm_comes_first(self) -> bool:
+        """Whether neither the norm nor anything before it has weights."""
+        return getattr(self.norm, "weight", None) is None and not hasattr(self, "lookup")
 
     def read_out(self, features: Tensor) -> Tensor:
         """The output's rows as a new leaf. With `read_back`, that spares autograd a copy of the readout."""

@@ -21,7 +21,8 @@ def is_own_leaf(activation: Tensor) -> bool:
 
 def input_norm(features: Tensor, eps: float) -> Tensor:
     """Over the last axis. No trained weight may lie before it, since its Jacobian counts as a constant."""
-    return _Norm.apply(features, eps)
+    with torch.autocast(features.device.type, enabled=False):  # its backward pass would not follow a cast
+        return _Norm.apply(features, eps)
 
 
 class _Norm(torch.autograd.Function):

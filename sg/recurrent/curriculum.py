@@ -37,9 +37,10 @@ class Level:
         inputs = torch.cat([prompt, torch.full_like(answer, BLANK)], dim=1)
         return inputs, F.pad(answer, (prompt.shape[1], 0), value=IGNORED_LABEL)
 
-    def labels_in_each_step(self, rows: int) -> list[int]:
-        answer = self.length * self.repeats + (self.task == "repeat_copy")
-        return [0] * (self.length + self.repeats) + [rows] * answer
+    def labels_in_each_step(self, symbols: Tensor) -> list[int]:
+        shown = min(self.length, symbols.shape[1])
+        answer = shown * self.repeats + (self.task == "repeat_copy")
+        return [0] * (shown + self.repeats) + [len(symbols)] * answer
 
     def after(self, loss: float, longest: int) -> Self:
         """The level after a batch with this mean cross-entropy. It stays once its length is `longest`."""

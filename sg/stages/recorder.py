@@ -18,6 +18,9 @@ class Recorder(Protocol):
     def updating(self, function: LearnersCall, tensors: Gradients) -> Gradients:
         """Makes the call, which a replay is to make again."""
 
+    def refuse(self, reason: str) -> None:
+        """The step must not be replayed."""
+
     def seeded(self, part: "Part", phase: str, batch: object) -> AbstractContextManager[None]:
         """Around each call that may draw random numbers."""
 

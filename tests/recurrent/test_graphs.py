@@ -9,6 +9,7 @@ import sg
 from sg.engine.executors import Serial, Threads
 from sg.methods import RecurrentDNI
 from sg.models import RNN
+from sg.recurrent.curriculum import Level
 from tests.networks import assert_same_weights
 
 STEPS = 60
@@ -26,11 +27,17 @@ def carried():
     return [((x, marks), y) for (x, y), marks in zip(tokens()[0], ends, strict=True)], {}
 
 
+def carried_once():
+    ends = torch.zeros(STEPS, 4, 6, dtype=torch.bool)
+    ends[:40, :, -1] = ends[41:, :, -1] = True
+    return [((x, marks), y) for (x, y), marks in zip(tokens()[0], ends, strict=True)], {}
+
+
 def curriculum():
     return [(each, each) for each in torch.randint(2, 4, (2 * STEPS, 8, 3))], {"curriculum": "copy"}
 
 
-@pytest.mark.parametrize("task", [tokens, carried, curriculum])
+@pytest.mark.parametrize("task", [tokens, carried, carried_once, curriculum])
 def test_graphs_give_the_eager_result(task):
     (batches, settings), results = task(), []
     for executor in (Serial(), Threads(2), Serial(graphs=False)):
@@ -48,3 +55,10 @@ def test_graphs_give_the_eager_result(task):
         assert reported == [metrics, gauges]
     assert results[0][-1] >= 15
     assert gauges.get("solved_length", 2) >= 2
+
+
+@pytest.mark.parametrize("task", ["copy", "repeat_copy"])
+@pytest.mark.parametrize("width", [2, 5])
+def test_a_level_counts_its_episodes_labels(task, width):
+    level, symbols = Level(task, length=3, repeats=2), torch.randint(2, 4, (4, width))
+    assert level.labels_in_each_step(symbols) == (level.episode(symbols)[1] != -100).sum(0).tolist()
