@@ -53,3 +53,7 @@ def pytest_collection_modifyitems(config, items):
 
 def pytest_collection_finish():
     gc.freeze()  # or each full collection walks all of PyTorch and transformers
+
+
+def pytest_sessionfinish():
+    gc.unfreeze()
