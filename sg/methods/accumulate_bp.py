@@ -59,7 +59,7 @@ class AccumulateBPWorker(Worker):
         initial = self.model.initial_state(batch_size)
         self.layout = Layout(initial, self.model.batch_axis)
         width = self.layout.rows(tensors_in(initial)).shape[1]
-        if method.trace_decay and batch_size * width**3 > MAX_TRACE_NUMBERS:
+        if method.trace_decay and 2 * batch_size * width**3 > MAX_TRACE_NUMBERS:
             raise UsageError(
                 f"Traces for a state of {width} numbers in batches of {batch_size} would take more than "
                 f"{MAX_TRACE_NUMBERS:,} numbers. Use a narrower network, a smaller batch or trace_decay=0."
@@ -111,27 +111,40 @@ class AccumulateBPWorker(Worker):
 
 
 class _Traces:
-    """Sums the predictor's update over an episode. The bias is the last column of its weights."""
+    """Sums the predictor's update over an episode. The bias is the last column of its weights.
+
+    A trace is a sum of products of a matrix and a row of features, one for each earlier time step. Keeping
+    those apart is cheaper until they outnumber the features.
+    """
 
     update: Tensor | None = None
-    _traces: Tensor | None = None
-    """(batch, state, the weights' rows, their columns): the earlier SGs' derivatives, carried forward."""
+    _matrices: Tensor | None = None
+    """(batch, state, term, the weights' rows)"""
+    _features: Tensor
+    """(batch, term, the weights' columns)"""
 
     def learn(self, before: Tensor, after: Tensor, error: Tensor, decay: float) -> None:
         """Take the temporal-difference `error` at `before`, and carry the traces on to `after`."""
         features = F.pad(before.detach(), (0, 1), value=1.0)
         update = error.T @ features
-        if self._traces is not None:
-            update += (error.reshape(1, -1) @ self._traces.flatten(2).flatten(0, 1)).view_as(update)
+        if self._matrices is not None:
+            earlier = (error.unsqueeze(1) @ self._matrices.flatten(2)).view(-1, error.shape[1])
+            update += earlier.T @ self._features.flatten(0, 1)
         self.update = update if self.update is None else self.update + update
         if decay:
             basis = torch.eye(before.shape[1], dtype=after.dtype, device=after.device)
             rows = [_gradient([after], before, [each.expand_as(after)]) for each in basis]
-            jacobians = decay * torch.stack(rows, dim=1)
-            traces = jacobians.unsqueeze(3) * features[:, None, None]
-            if self._traces is not None:
-                traces.flatten(2).baddbmm_(jacobians, self._traces.flatten(2))
-            self._traces = traces
+            self._carry(decay * torch.stack(rows, dim=1), features)
+
+    def _carry(self, jacobians: Tensor, features: Tensor) -> None:
+        matrices, terms = jacobians.unsqueeze(2), features.unsqueeze(1)
+        if self._matrices is not None:
+            carried = (jacobians @ self._matrices.flatten(2)).view_as(self._matrices)
+            matrices, terms = torch.cat([carried, matrices], 2), torch.cat([self._features, terms], 1)
+        if terms.shape[1] == 2 * (columns := terms.shape[2]):
+            matrices = (terms.mT.unsqueeze(1) @ matrices).contiguous()
+            terms = torch.eye(columns, dtype=terms.dtype, device=terms.device).expand(len(terms), -1, -1)
+        self._matrices, self._features = matrices, terms
 
 
 def _gradient(roots: Sequence[Tensor], leaf: Tensor, seeds: Sequence[Tensor]) -> Tensor:

@@ -13,7 +13,8 @@ from sg.errors import UsageError
 from sg.methods import AccumulateBP
 from sg.recurrent import Recurrent
 
-ROWS, STEPS, WIDTH, RATE, SCALE = 4, 5, 3, 0.3, 0.7
+# So many steps that the traces are multiplied out on the way.
+ROWS, STEPS, WIDTH, RATE, SCALE = 4, 14, 2, 0.05, 0.7
 
 
 def reference_step(cell, readout, predictor, x, y, decay, discount):
@@ -66,7 +67,7 @@ def test_each_step_equals_the_reference(decay, discount, every_step):
     engine.run(batches)
     found = [*model.parameters(), *engine.stages[0].helpers["predictor"].module.parameters()]
     torch.testing.assert_close(found, [*cell.parameters(), *readout.parameters(), *predictor.parameters()])
-    assert predictor.weight.abs().max() > 1e-3
+    assert predictor.weight.abs().max() > 1e-4
 
 
 def test_traces_that_would_not_fit_are_refused():
