@@ -10,6 +10,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
+from matplotlib.ticker import LogFormatter
 
 from sg.runs.plots import tidy
 
@@ -111,6 +112,8 @@ def _scale_shared_axes(axes: Axes, lines: list[Series], ticks: Sequence[str], si
     means = [y for series in lines for y in series.y if math.isfinite(y)]
     if means and not signed and min(means) > 0 and max(means) > 15 * min(means):
         axes.set_yscale("log")
+        axes.yaxis.set_major_formatter("{x:g}")
+        axes.yaxis.set_minor_formatter(LogFormatter())
     if ticks:
         axes.set_xlim(-0.5, len(ticks) - 0.5)
     else:
