@@ -30,7 +30,9 @@ def pytest_runtest_setup(item):
 
 
 def pytest_addoption(parser):
-    parser.addoption("--exhaustive", action="store_true", help="run every combination of the sampled tests")
+    parser.addoption(
+        "--exhaustive", action="store_true", help="also run the slowest tests, and every combination"
+    )
 
 
 def pytest_collection_modifyitems(config, items):
@@ -47,6 +49,8 @@ def pytest_collection_modifyitems(config, items):
         for item in group
         if item is not group[turn % len(group)]
     }
+    if not config.getoption("exhaustive"):
+        left_out |= {item for item in items if item.get_closest_marker("exhaustive")}
     config.hook.pytest_deselected(items=list(left_out))
     items[:] = [item for item in items if item not in left_out]
 

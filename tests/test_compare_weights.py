@@ -11,6 +11,7 @@ SCRIPT = "scripts/compare_weights.py"
 script = runpy.run_path(str(PROJECT / SCRIPT))
 
 
+@pytest.mark.exhaustive
 def test_a_changed_method_is_told_from_an_unchanged_one(tmp_path):
     for folder in ("sg", "conf", "scripts"):
         shutil.copytree(PROJECT / folder, tmp_path / folder, ignore=shutil.ignore_patterns("__pycache__"))

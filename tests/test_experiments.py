@@ -83,6 +83,7 @@ def test_each_published_value_names_a_cell_of_a_full_protocol(path):
         assert any(labels.items() <= cell.items() for cell in cells), labels
 
 
+@pytest.mark.exhaustive
 def test_the_methods_costs_join_their_errors(tmp_path):
     folder = PROJECT / "experiments/methods"
     tiny = ["data=digits", "train.steps=2", "seed=0", "optim.lr=1e-3", "variant=backprop,dni"]

@@ -111,6 +111,7 @@ def impatient(monkeypatch):
     [(name, remove) for name in torch_internals.NAMES]
     + [(name, change_signature) for name in torch_internals.NAMES if ":" in name],
 )
+@pytest.mark.sampled("lose")
 def test_a_lost_name_changes_no_number_or_is_refused_at_set_up(name, lose, monkeypatch):
     expected, mode = with_every_name(), torch_internals.TorchDispatchMode
     lose(name, monkeypatch)

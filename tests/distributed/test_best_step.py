@@ -10,6 +10,7 @@ def on_rank(rank, folder, steps, settings):
 
 
 @pytest.mark.parametrize("choice", ["train.select_by=max:val_loss", "train.select_by=val_loss"])
+@pytest.mark.sampled("choice")
 def test_ranks_select_stop_and_resume_with_python_state(pair, tmp_path, choice):
     settings = "model.kind=annealed", "train.patience=3", choice
     pair.call(on_rank, tmp_path / "run", 8, settings)

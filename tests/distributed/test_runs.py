@@ -74,6 +74,7 @@ def test_ranks_with_different_settings_are_refused_before_anything_is_written(tr
     assert not list(tmp_path.glob("*/*"))
 
 
+@pytest.mark.exhaustive
 def test_torchrun_restarts_a_killed_run_in_the_folder_that_it_was_given(tmp_path, serial):
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
     command = [*torchrun, "--nproc-per-node=2", "--max-restarts=1", "-m", "sg.train", "executor=distributed"]

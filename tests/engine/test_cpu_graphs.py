@@ -79,6 +79,7 @@ MODELS = {
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
 @pytest.mark.parametrize("name", MODELS)
+@pytest.mark.sampled("precision")
 def test_every_built_in_model_through_evaluations_and_a_short_batch(name, precision):
     torch.manual_seed(0)
     model, shape, options = MODELS[name]()

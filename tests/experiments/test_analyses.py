@@ -49,6 +49,7 @@ def test_a_linear_model_reaches_the_least_squares_with_a_synthetic_gradient(tmp_
     assert abs(float(row[2])) < 1e-6
 
 
+@pytest.mark.exhaustive
 def test_the_measures_of_each_layer(tmp_path):
     overrides = "data=digits model.layers=12 model.width=16 train.steps=10 seed=0,1 'variant=Backprop,One SG'"
     report = build_report([short_sweep("representations", tmp_path, overrides)])

@@ -7,7 +7,12 @@ from experiments.any_loss.run import share, trained_score
 
 @pytest.mark.parametrize(
     ("task", "least"),
-    [("policy_gradient", 0.85), ("contrastive", 0.8), ("segmenter", 0.3), ("denoiser", 0.4)],
+    [
+        ("policy_gradient", 0.85),
+        ("contrastive", 0.8),
+        pytest.param("segmenter", 0.3, marks=pytest.mark.exhaustive),
+        ("denoiser", 0.4),
+    ],
 )
 def test_the_default_closes_the_gap_from_frozen_stages_to_backprop(task, least):
     scores = [trained_score(task, method, 0, "val") for method in ("default", "frozen", "backprop")]

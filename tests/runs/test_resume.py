@@ -210,6 +210,7 @@ def test_folders_of_the_same_second_differ(tmp_path):
     assert len({new_folder(tmp_path) for _ in range(5)}) == 5
 
 
+@pytest.mark.exhaustive
 def test_random_kills():
     script = Path(__file__).parents[2] / "scripts/kill_test.py"
     done = subprocess.run(
