@@ -1,18 +1,21 @@
-# Six layers and one cut, for about one epoch, with a narrower DNI model. Rates were chosen on validation data.
+# The first 5,000 steps of full.yaml.
 overrides:
   - data=mnist
   - model=fcn
   - model.layers=6
   - schedule.delay=0
-  - train.steps=800
-  - train.batch_size=64
-  - train.log_every=100
-  - train.eval_every=0
+  - optim.lr=3e-5
+  - lr_schedule.horizon=500000
+  - train.steps=5000
+  - train.batch_size=256
+  - train.log_every=500
+  - train.eval_every=1000
   - train.checkpoint_every=0
+  - train.select_by=null
 variants:
-  No backprop: [method=frozen, optim.lr=3e-3]
-  Backprop: [method=backprop, optim.lr=3e-3]
-  DNI: [method=dni, predictor=paper_dni, predictor.hidden=128, optim.lr=3e-4]
+  No backprop: [method=frozen]
+  Backprop: [method=backprop]
+  DNI: [method=dni, predictor=paper_dni]
 grid:
   injection.after: [layer1, layer2, layer3, layer4, layer5]
-  seed: [0, 1, 2]
+  seed: [0]
