@@ -10,7 +10,7 @@ import sg
 SOURCE = Path(sg.__file__).parent
 LAYERS = """
     errors limits torch_internals trees randomness saved operations cuda_numerics contention kernels losses
-    python_state predictors partition injection recurrent optim stages methods engine
+    python_state predictors partition replay injection recurrent optim stages methods engine
     data models runs sweeps reports benchmark
     train cuts sweep report bench trainer
 """.split()  # noqa: SIM905

@@ -5,9 +5,11 @@ model's output shows which.
 """
 
 import math
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from functools import partial
+from types import FunctionType
 from typing import Any
 
 import torch
@@ -24,7 +26,44 @@ from sg.randomness import global_states, set_global_states
 from sg.trees import TensorSlots, detached, map_tensors, tensors_in
 
 _TOLERANCE, _HALF_TOLERANCE = 1e-3, 0.1
-LossFor = Callable[[Sequence[Output]], BatchLoss | None]
+
+
+@dataclass
+class LossInPass:
+    """`template` is that pass's output with no graph, and `shapes` are those of its tensors."""
+
+    objective: Objective
+    template: Any
+    positions: Sequence[int]
+    shapes: tuple[torch.Size, ...]
+    labels: Any
+    inputs: SideInputs
+    own_factor: Tensor | float
+
+    @property
+    def is_fixed(self) -> bool:
+        """Whether it is one of PyTorch's or sg's functions, which have nothing that could change."""
+        loss = self.objective.loss
+        return (
+            type(loss) is FunctionType
+            and loss.__globals__["__name__"] in ("torch.nn.functional", "sg.losses")
+            and not (self.objective.weights or self.objective.own_loss)
+        )
+
+    def for_heads(self, outputs: Sequence[Output]) -> BatchLoss | None:
+        """The loss for heads that make these outputs."""
+        objective = self.objective
+        if not objective.can_use(made(self.positions, outputs)):
+            return None
+        weights = detached(objective.weights)
+        loss = BatchLoss(
+            objective, self.template, self.positions, self._sizes_of, self.labels, self.inputs, weights
+        )
+        loss.own_factor = self.own_factor
+        return loss
+
+    def _sizes_of(self, output: Output) -> tuple[int, ...]:
+        return output.positions(self.shapes[self.positions[output.index]])
 
 
 class DeclaredLoss:
@@ -46,10 +85,10 @@ class DeclaredLoss:
                 self._objectives[key] = Objective(self.loss, output, labels, inputs, any_factor=True)
         return self._objectives[key]
 
-    def on(self, output: Any, labels: Any, inputs: SideInputs) -> LossFor:
-        """The loss for heads that make some outputs, in the pass that returned `output`."""
+    def on(self, output: Any, labels: Any, inputs: SideInputs) -> LossInPass:
+        """The loss in the pass that returned `output`."""
         objective, tensors = self.objective(output, labels, inputs), tensors_in(output)
-        positions, shapes = result_positions(output), [each.shape for each in tensors]
+        positions, shapes = result_positions(output), tuple(each.shape for each in tensors)
         kept = (
             _widened(each if at in objective.read else each.new_empty(0)) for at, each in enumerate(tensors)
         )
@@ -58,19 +97,7 @@ class DeclaredLoss:
         if (own := objective.own_loss) is not None:  # under accumulation, transformers divides by all labels
             plain = own(tensors[positions[0]].detach(), batch_tensors(labels, inputs))
             own_factor = (tensors[own.position].detach() / plain).nan_to_num(1, 1, 1)
-
-        def sizes_of(each: Output) -> tuple[int, ...]:
-            return each.positions(shapes[positions[each.index]])
-
-        def loss_for(outputs: Sequence[Output]) -> BatchLoss | None:
-            if not objective.can_use(made(positions, outputs)):
-                return None
-            weights = detached(objective.weights)
-            loss = BatchLoss(objective, template, positions, sizes_of, labels, inputs, weights)
-            loss.own_factor = own_factor
-            return loss
-
-        return loss_for
+        return LossInPass(objective, template, positions, shapes, labels, inputs, own_factor)
 
     def watch(self, output: Any, labels: Any, inputs: SideInputs) -> Reading:
         """A reading of the factor on the loss, which is filled in by the first gradient at `output`."""

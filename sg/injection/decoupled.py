@@ -15,11 +15,12 @@ from torch import Tensor, nn
 
 from sg import torch_internals
 from sg.errors import LeakError, UsageError
-from sg.injection.cut import Cut, Pass, PassSettings
+from sg.injection.cut import Cut, Pass
 from sg.injection.declared_loss import DeclaredLoss, same_draws
 from sg.injection.guard import guarded
 from sg.injection.injector import GradientInjector
 from sg.injection.loss_scale import LossScale, Reading
+from sg.injection.predictor_hook import PassSettings
 from sg.injection.predictor_updates import UpdateCheck
 from sg.injection.skipped import Place, floating, watch
 from sg.losses import Loss, default_loss, is_regression, main_output
@@ -257,7 +258,7 @@ class Decoupled(nn.Module):
                 self._inject_for_skipped(cut, current, injected)
         output = self._checked_for_leaks(output, current)
         has_state = self._read_loss(output, current.settings, context.loss_scale, self._loss_scale)
-        if self._loss is not None:
+        if current.settings.loss is not None and not current.settings.loss.is_fixed:
             # By the backward pass, the loop's own call or a later batch may have changed the loss.
             with same_draws(output):
                 for hook in current.hooks:
@@ -281,7 +282,7 @@ class Decoupled(nn.Module):
         if self._loss is None:
             settings.scale = reader.watch(_computed(output), labels, stated)
             return False
-        settings.loss_for = self._loss.on(output, labels, inputs)
+        settings.loss = self._loss.on(output, labels, inputs)
         settings.scale = self._loss.watch(output, labels, inputs) if stated is None else Reading(stated)
         self.predictors.first_labels.note(is_regression(labels, main_output(output)))
         for cut in self.predictors.cuts:

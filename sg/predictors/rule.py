@@ -39,11 +39,8 @@ class SyntheticGradient(NamedTuple):
         return tuple(self.gradients)
 
     def mix(self, injector: nn.Module, grad_output: Gradients, backprop_mix: float) -> Gradients:
-        """The backward pre-hook of BP(λ). A tensor that nothing used gets no gradient."""
-        return tuple(
-            None if arriving is None else _mixed(synthetic, arriving, backprop_mix)
-            for synthetic, arriving in zip(self.gradients, grad_output, strict=True)
-        )
+        """The backward pre-hook of BP(λ)."""
+        return mixed(self.gradients, grad_output, backprop_mix)
 
     def error(self, targets: Sequence[Tensor | None]) -> Tensor:
         """The mean squared distance from each sample's target, in units of that sample's own loss."""
@@ -89,10 +86,7 @@ class SyntheticGradient(NamedTuple):
 
     def _in_units(self, targets: Sequence[Tensor | None]) -> list[Tensor | None]:
         weight = self.weight
-        if not isinstance(weight, Tensor):
-            weight = weight or 1.0
-        elif self.prediction.weight is not None:
-            weight = weight.where(weight != 0, 1)
+        weight = weight.where(weight != 0, 1) if isinstance(weight, Tensor) else weight or 1.0
         pairs = zip(self.prediction.gradients, targets, strict=True)
         return [None if target is None else target.to(each.dtype) / weight for each, target in pairs]
 
@@ -114,6 +108,12 @@ class SyntheticGradient(NamedTuple):
             error = self.error(targets)
             loss = self.predictor_loss(error, scale)
         return error.detach(), torch.autograd.grad(loss, parameters, allow_unused=True) if parameters else ()
+
+
+def mixed(synthetic: Sequence[Tensor], arriving: Gradients, backprop_mix: float) -> Gradients:
+    """A tensor that nothing used gets no gradient."""
+    pairs = zip(synthetic, arriving, strict=True)
+    return tuple(None if theirs is None else _mixed(ours, theirs, backprop_mix) for ours, theirs in pairs)
 
 
 def _mixed(synthetic: Tensor, arriving: Tensor, backprop_mix: float) -> Tensor:

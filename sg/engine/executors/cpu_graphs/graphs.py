@@ -9,11 +9,11 @@ import torch
 
 from sg import torch_internals
 from sg.engine.executors.cpu_graphs.program import Program, condition, programs
-from sg.engine.executors.cpu_graphs.recording import Recording, Unrecordable, first_line
-from sg.engine.executors.forms import form
+from sg.engine.executors.cpu_graphs.recording import Recording
 from sg.engine.job import Job, Messages, Metrics, Tick
 from sg.errors import StageError
-from sg.partition.splitting import process_switches
+from sg.replay.forms import form, in_function_mode, surroundings
+from sg.replay.watch import Unrecordable, first_line
 from sg.stages.schedule import Op, Task
 from sg.trees import tensors_in
 
@@ -69,7 +69,7 @@ class CpuGraphs:
         if self._changes not in (None, job.guard.code_changes):
             self._forget(f"Python-side state keeps changing: {job.guard.latest_change}")
         plan, batch = job.plan_of(tasks[0].batch), next(iter(tick.messages.values()))
-        key = plan, form(batch), _surroundings()
+        key = plan, form(batch), surroundings()
         if len(self._kinds) >= _MAX_COUNTED and key not in self._kinds:
             self._kinds = {key: kind for key, kind in self._kinds.items() if kind.recordings}
         kind = self._kinds.get(key) or self._kinds.setdefault(key, _Kind())
@@ -105,7 +105,7 @@ class CpuGraphs:
                 raise Unrecordable(f"there are more than {_MAX_RECORDED} plans and batch shapes")
             if any(each.requires_grad for each in tensors_in(batch)):
                 raise Unrecordable("the batch requires a gradient")
-            if torch.is_anomaly_enabled() or _in_function_mode():
+            if torch.is_anomaly_enabled() or in_function_mode():
                 raise Unrecordable("anomaly detection or a function mode is on")
             state, self._changes = job.guard.complete(), job.guard.code_changes
             for worker in job.workers:
@@ -131,20 +131,6 @@ class CpuGraphs:
         paid = self.replayed - self._replayed_before >= _STEPS_THAT_PAY
         self._patience, self._replayed_before = PATIENCE if paid else 2 * self._patience, self.replayed
         self.reason, self._replaying = reason, False
-
-
-def _in_function_mode() -> bool:
-    # A mode overrides every argument, even one that is no tensor.
-    return torch.overrides.has_torch_function((None,))
-
-
-def _surroundings() -> Hashable:
-    """PyTorch's own switches that decide which kernels a step runs."""
-    return (
-        torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu"),
-        _in_function_mode(),
-        process_switches(),
-    )
 
 
 def _replay(

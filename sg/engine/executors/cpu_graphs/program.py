@@ -6,9 +6,10 @@ from typing import Any
 
 from torch import Tensor
 
-from sg.engine.executors.cpu_graphs.recording import Call, Name, Recording, Segment, Update
-from sg.engine.executors.cpu_graphs.script import names_in, scripted
+from sg.engine.executors.cpu_graphs.recording import Recording, Segment, Update
 from sg.engine.job import Messages, Metrics
+from sg.replay.script import names_in, scripted, scripted_for
+from sg.replay.watch import Name
 from sg.stages.part import seeded_call
 from sg.stages.schedule import BATCH, Op, Task
 from sg.trees import tensors_in, with_tensors
@@ -121,25 +122,10 @@ def _update(update: Update, live: set[Name]) -> tuple[Piece, set[Name]]:
 
 
 def _kernels(segment: Segment, live: set[Name]) -> tuple[Piece | None, set[Name]]:
-    """The piece and what it makes. `live` changes from what is wanted after it to what is wanted before."""
-    after, gives = set(live), []
-    calls: list[Call] = []
-    for call in reversed(segment.calls):
-        results = list(names_in(call.results))
-        if live.isdisjoint(results):
-            if call.kernel.is_view:
-                continue
-            if not call.kernel._schema.is_mutable:
-                # So that the interpreter cannot skip it: it may update statistics or move the generator.
-                gives += results[:1]
-        gives += after.intersection(results)
-        live.difference_update(results)
-        live.update(names_in(call.arguments))
-        calls.append(call)
-    if not calls:
+    """The piece and what it makes."""
+    if (script := scripted_for(segment.calls, live)) is None:
         return None, set()
-    takes = list(live.intersection(names_in([call.arguments for call in calls])))
-    function, seeds = scripted(calls[::-1], takes, gives), segment.seeds
+    (function, takes, gives), seeds = script, segment.seeds
 
     def run(values: Values, batch: int) -> None:
         values.update(zip(gives, function(*map(values.__getitem__, takes)), strict=True))

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sg.engine.executors.forms import form
+from sg.replay.forms import form
 from sg.trees import map_tensors, tensors_in
 
 

@@ -6,7 +6,6 @@ from collections import defaultdict
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 
-from sg.engine.executors.forms import form
 from sg.engine.executors.streams.buffers import empty_buffers
 from sg.engine.executors.streams.capture import MetricLog, Report, Slot
 from sg.engine.executors.streams.op_trace import OpTrace
@@ -15,6 +14,7 @@ from sg.engine.guard import Guard
 from sg.engine.job import Job, Messages
 from sg.methods.base import Worker
 from sg.partition.paused import PausedSubmodel
+from sg.replay.forms import form
 from sg.stages.schedule import Op, Plan, Task
 from sg.trees import tensors_in
 

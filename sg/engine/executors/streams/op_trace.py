@@ -7,12 +7,12 @@ from typing import Any
 
 import torch
 
-from sg.engine.executors.forms import WatchedNumber, form
 from sg.engine.executors.streams.buffers import empty_buffers
 from sg.engine.executors.streams.cuda import Cuda
 from sg.engine.job import Job, Messages, Metrics
 from sg.python_state.generators import generator_state
 from sg.randomness import generator_states
+from sg.replay.forms import WatchedNumber, form
 from sg.stages.part import Part, seeded_call
 from sg.stages.schedule import Task
 from sg.stages.stage import Stage

@@ -1,12 +1,14 @@
-"""What a graph of either kind bakes in about a batch: its form, and perhaps its number."""
+"""What a graph of either kind bakes in: a batch's form, perhaps its number, and PyTorch's switches."""
 
 import dataclasses
 from collections.abc import Hashable, Mapping
 from typing import Any
 
+import torch
 from torch import Tensor, UntypedStorage
 
 from sg.partition.paused import Paused
+from sg.partition.splitting import process_switches
 from sg.python_state.reach import PLAIN
 
 _OPERATORS = (
@@ -51,3 +53,17 @@ def _noting_use(name: str) -> Any:
 
 for _name in _OPERATORS.split():
     setattr(WatchedNumber, f"__{_name}__", _noting_use(f"__{_name}__"))
+
+
+def in_function_mode() -> bool:
+    # A mode overrides every argument, even one that is no tensor.
+    return torch.overrides.has_torch_function((None,))
+
+
+def surroundings() -> Hashable:
+    """PyTorch's own switches that decide which kernels a step runs."""
+    return (
+        torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu"),
+        in_function_mode(),
+        process_switches(),
+    )

@@ -1,13 +1,13 @@
 """Turns recorded kernels into a function that PyTorch's C++ interpreter runs without the GIL."""
 
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from sg import torch_internals
-from sg.engine.executors.cpu_graphs.recording import Call, Constant, Name
+from sg.replay.watch import Call, Constant, Name
 
 _MEMORY_FORMATS = [
     torch.contiguous_format,
@@ -51,3 +51,31 @@ def scripted(
             else:
                 values[result] = output
     return graph.function([values[name] for name in gives])
+
+
+class Script(NamedTuple):
+    function: Callable[..., Sequence[Tensor]]
+    takes: list[Name]
+    gives: list[Name]
+
+
+def scripted_for(recorded: Sequence[Call], live: set[Name]) -> Script | None:
+    """None if it would do nothing. `live` changes from what is wanted after it to what is wanted before."""
+    after, gives = set(live), []
+    calls: list[Call] = []
+    for call in reversed(recorded):
+        results = list(names_in(call.results))
+        if live.isdisjoint(results):
+            if call.kernel.is_view:
+                continue
+            if not call.kernel._schema.is_mutable:
+                # So that the interpreter cannot skip it: it may update statistics or move the generator.
+                gives += results[:1]
+        gives += after.intersection(results)
+        live.difference_update(results)
+        live.update(names_in(call.arguments))
+        calls.append(call)
+    if not calls:
+        return None
+    takes = list(live.intersection(names_in([call.arguments for call in calls])))
+    return Script(scripted(calls[::-1], takes, gives), takes, gives)
