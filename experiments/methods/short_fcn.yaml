@@ -1,26 +1,30 @@
-# Every method with its defaults, on one fully connected network of six stages.
+# Every method with its defaults, on one fully connected network of six stages, for 14 epochs.
 overrides:
   - data=fashion_mnist
   - model=fcn
   - model.layers=6
   - model.width=128
   - train.batch_size=128
-  - train.steps=1500
-  - train.eval_every=0
+  - train.steps=6000
+  - train.eval_every=1000
+  - train.checkpoint_every=0
 variants:
   backprop: [method=backprop, "injection.after=[]"]
-  frozen: [method=frozen]
+  frozen: [method=frozen, optim.lr=3e-3]
   dni: [method=dni]
   dni-linear: [method=dni, predictor=linear]
-  sg_prop: [method=sg_prop]
-  critic: [method=critic]
+  corrected: [method=corrected]
+  sg_prop: [method=sg_prop, optim.lr=3e-3]
+  critic: [method=critic, optim.lr=3e-3]
   sobolev: [method=sobolev]
-  sparse: [method=sparse]
-  unlocked: [method=unlocked]
-  local: [method=local]
+  sparse: [method=sparse, optim.lr=3e-3]
+  unlocked: [method=unlocked, optim.lr=3e-3]
+  local: [method=local, optim.lr=3e-3]
   delayed: [method=delayed]
-  dfa: [method=dfa]
+  delayed-feedback: [method=delayed, method.compensation=error_feedback]
+  dfa: [method=dfa, optim.lr=3e-3]
+  backprop-muon: [method=backprop, "injection.after=[]", optim=muon]
+  dni-muon: [method=dni, optim=muon]
+  corrected-muon: [method=corrected, optim=muon]
 grid:
-  optim.lr: [1e-3, 3e-3]
-  seed: [0, 1, 2]
-tune: [optim.lr]
+  seed: [0]
