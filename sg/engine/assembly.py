@@ -62,11 +62,6 @@ def assemble(
     names = argument_names(model)
     arguments = named_inputs(names, example[0])
     scale, objective = _study_loss(model, loss, example)
-    if has_heads and objective.is_scaled_by_output:
-        log.warning(
-            "The loss's gradient depends on a scalar that the model computes. Heads cannot know it, and keep "
-            "the example's. Return the parameter itself, and compute the scalar in the loss."
-        )
     stand_ins: list[StandInLoss | None] = []
     former = []
     for boundary, crossing in zip(parts.boundaries, parts.crossing, strict=True):

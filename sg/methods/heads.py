@@ -13,10 +13,14 @@ from sg.predictors.objective import BatchLoss
 from sg.predictors.side_inputs import SideInputs
 from sg.stages.schedule import Op, Plan, PlanContext
 from sg.stages.stage import Stage
+from sg.trees import tensors_in
 
 
 class HeadWorker(ReplayingWorker):
-    """The last stage sends the others its readout, if their heads share it, and the loss's parameters."""
+    """The last stage sends the others its readout, if their heads share it, and what else the loss reads.
+
+    That is the loss's parameters, and the latest value of a scalar in the output, such as a temperature.
+    """
 
     def __init__(self, stage: Stage, buffer: int) -> None:
         super().__init__(stage, buffer)
@@ -25,21 +29,35 @@ class HeadWorker(ReplayingWorker):
         self.sharing_heads: list[Head] = []
         self.loss_weights: list[Tensor] = []
         self.sent: list[Tensor] = []
+        self.scales: dict[int, Tensor] = {}
+        """In the last stage: the example's value of each scalar to send, by its position in the output."""
 
     def hold_copies(self, helper: nn.Module) -> None:
         """As buffers of `helper`, so that they are saved and moved with it. Call this after `stage.add`."""
         self.sharing_heads = [
             each for each in helper.modules() if isinstance(each, Head) and each.shares_readout
         ]
-        for index, weight in enumerate(self.stand_in.objective.weights if self.stand_in else ()):
+        read = [*self.stand_in.objective.weights, *self.stand_in.scales.values()] if self.stand_in else []
+        for index, weight in enumerate(read):
             self.loss_weights.append(weight.detach().clone())
             helper.register_buffer(f"loss_weight_{index}", self.loss_weights[-1])
 
     def loss_on(self, labels: Any, inputs: SideInputs) -> BatchLoss | None:
         return None if self.stand_in is None else self.stand_in.on(labels, inputs, self.loss_weights)
 
+    def forward(self, step: int, stash: bool = False, **message: Any) -> Result:
+        result = super().forward(step, stash, **message)
+        for latest, position in zip(self._latest_scales(), self.scales, strict=True):
+            latest.copy_(tensors_in(result["tape"].value)[position].detach())
+        return result
+
+    def _latest_scales(self) -> list[Tensor]:
+        if self.scales and "scales" not in self.memory:
+            self.memory["scales"] = self.stage.moved([each.clone() for each in self.scales.values()])
+        return self.memory.get("scales", [])
+
     def send_readout(self, step: int) -> Result:
-        return {"readout": [each.detach().clone() for each in self.sent]}
+        return {"readout": [each.detach().clone() for each in (*self.sent, *self._latest_scales())]}
 
     def load_readout(self, step: int, readout: Sequence[Tensor]) -> Result:
         for copy, weight in zip(reversed(self.loss_weights), reversed(readout), strict=False):
@@ -56,9 +74,10 @@ def connect_heads(workers: Sequence[Worker]) -> tuple[int, ...]:
     sent = [_readout(sharing[0], last.stage)] if sharing else []
     sent += next((each.stand_in.objective.weights for each in early if each.stand_in), [])
     sent = [each for each in sent if each.requires_grad]
-    if not (sent and isinstance(last, HeadWorker)):
+    scales = next((each.stand_in.scales for each in early if each.stand_in), {})
+    if not ((sent or scales) and isinstance(last, HeadWorker)):
         return ()
-    last.sent = sent
+    last.sent, last.scales = sent, scales
     return tuple(each.stage.index for each in early if each.sharing_heads or each.loss_weights)
 
 

@@ -1,7 +1,7 @@
 """The user's loss, as a function of what a head gives in place of the model's output."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any, NamedTuple
 
 import torch
@@ -73,10 +73,14 @@ class Objective:
             # State and weights would have changed by the time that a late backward pass read them.
             self.has_curvature = not (self.has_state or self.weights) and _has_curvature(value, leaves)
             """Whether a critic can differentiate it twice."""
-            given = zip(tensors_in(output), tensors, strict=True)
-            scalars = [twin for each, twin in given if not each.ndim and each.grad_fn is not None]
-            self.is_scaled_by_output = _depends_on(value, [each for each in leaves if each.ndim], scalars)
-            """Whether its gradient depends on a scalar that the model computes, such as a temperature."""
+            self.scales = [
+                position
+                for position, (each, twin) in enumerate(zip(tensors_in(output), tensors, strict=True))
+                if not (each.ndim or isinstance(each, nn.Parameter))
+                and id(twin) in reads.tensors
+                and _may_depend_on(value, [leaf for leaf in leaves if leaf.ndim], twin)
+            ]
+            """The positions of the output's scalars on which its gradient depends, such as a temperature."""
         self.used = [position for position, each in enumerate(tensors) if id(each) in used]
         """The positions among the output's tensors to which it sends a gradient."""
         self.read = [
@@ -251,13 +255,14 @@ def _has_curvature(value: Tensor, leaves: Sequence[Tensor]) -> bool:
     return True
 
 
-def _depends_on(value: Tensor, leaves: Sequence[Tensor], scalars: Sequence[Tensor]) -> bool:
-    with suppress(RuntimeError):  # it has no second derivative
-        for gradient in _gradients(value, leaves, create_graph=True) if scalars else ():
-            slopes = () if gradient is None else _gradients(gradient.square().sum(), scalars)
-            if any(each is not None and each != 0 for each in slopes):
-                return True
-    return False
+def _may_depend_on(value: Tensor, leaves: Sequence[Tensor], scalar: Tensor) -> bool:
+    if not scalar.requires_grad:
+        return True
+    try:
+        gradients = [each for each in _gradients(value, leaves, create_graph=True) if each is not None]
+        return any(_gradients(each.square().sum(), [scalar])[0] is not None for each in gradients)
+    except RuntimeError:  # it has no second derivative
+        return True
 
 
 def _find_own_loss(

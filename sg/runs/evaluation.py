@@ -1,7 +1,7 @@
-"""The model's scores on a validation or test split, as means over the labels that count."""
+"""The model's scores on a validation or test split, over the labels that count."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -15,7 +15,8 @@ from sg.losses import IGNORED_LABEL, default_loss, main_output
 from sg.randomness import seeded, seeded_globals
 from sg.runs.config import Config
 from sg.runs.config.components import build_function
-from sg.trees import map_tensors, tensors_in
+from sg.runs.kept_outputs import KeptOutputs, Scored, joined
+from sg.trees import tensors_in
 
 Metric = Callable[[Any, Any], Any]
 
@@ -46,6 +47,8 @@ class Evaluator:
         config = self._config
         parts: dict[str, list[_Part]] = {}
         summed: dict[str, bool] = {}
+        joinable = [name for name, function in self.functions.items() if _may_hide_weights(name, function)]
+        kept = KeptOutputs(bool(joinable))
         key, device = (config.seed, "evaluation"), torch.device(config.device)
         with seeded_globals(*key), seeded(*key, device=device), engine.predicting() as predict:
             for x, y in split.evaluation_batches(config.train.batch_size, device=config.device):
@@ -60,18 +63,29 @@ class Evaluator:
                     if name not in summed and value and math.isfinite(value):
                         summed[name] = function is not default_loss and _is_sum(function, output, y)
                     parts.setdefault(name, []).append(_Part(value, labels, samples))
+                kept.add(output, y, samples)
                 for name, part in self._built_in(output, y).items():
                     parts.setdefault(name, []).append(part)
                 if stop():
                     break
-        means = {name: _mean(each, summed.get(name, False)) for name, each in parts.items()}
+            means = {name: _mean(each, summed.get(name, False)) for name, each in parts.items()}
+            for name in joinable if len(kept.batches) > 1 else ():
+                function, values = self.functions[name], [part.value for part in parts[name]]
+                if name == "loss" and _is_weighted_mean(function, kept.batches, values):
+                    means[name] = float(function(*joined(kept.batches)))
+                elif (
+                    name != "loss"
+                    and not summed.get(name)
+                    and _ignores_copies(function, kept.batches, values)
+                ):
+                    means[name] = _on_counted(function, *joined(kept.batches), self._ignored)
         if self._bits in means:
             means["perplexity"] = torch.tensor(means[self._bits], dtype=torch.float64).exp2().item()
         return means
 
     def _count(self, function: Metric, output: Any, y: Any, samples: int) -> float:
         """What the function's mean divides by."""
-        if count := getattr(function.func if isinstance(function, partial) else function, "count", None):
+        if count := _own_count(function):
             return float(count(output, y))
         classes = next((each for each in tensors_in(y) if _holds_classes(each)), None)
         if classes is None:
@@ -120,6 +134,15 @@ def _setting(function: Metric, name: str, default: Any) -> Any:
     return getattr(function, "keywords", {}).get(name, getattr(function, name, default))
 
 
+def _own_count(function: Metric) -> Metric | None:
+    return getattr(function.func if isinstance(function, partial) else function, "count", None)
+
+
+def _may_hide_weights(name: str, function: Metric) -> bool:
+    is_known = function is default_loss or type(function).__module__ == torch.nn.MSELoss.__module__
+    return not (_own_count(function) or (name == "loss" and is_known))
+
+
 def _tried(function: Metric, output: Any, y: Any) -> float:
     """On a rearranged batch, which the function need not accept."""
     try:
@@ -133,12 +156,28 @@ def _is_sum(function: Metric, output: Any, y: Any) -> bool:
     if reduction := _setting(function, "reduction", None):
         return reduction == "sum"
 
-    def on_copies(copies: int) -> float:
-        repeated = map_tensors(lambda each: torch.cat([each] * copies) if each.ndim else each, (output, y))
-        return _tried(function, *repeated) / copies
+    once = _tried(function, output, y)
+    copied = (_tried(function, *joined([(output, y)] * copies)) / copies for copies in (2, 3))
+    return bool(once) and all(math.isclose(each, once, rel_tol=0.02) for each in copied)
 
-    once = on_copies(1)
-    return bool(once) and all(math.isclose(on_copies(copies), once, rel_tol=0.02) for copies in (2, 3))
+
+def _ignores_copies(metric: Metric, batches: Sequence[Scored], values: Sequence[float]) -> bool:
+    """False for one that compares a batch's samples with each other, such as retrieval within the batch."""
+    batch = next((each for each, value in zip(batches, values, strict=True) if value), batches[0])
+    once, twice = (_tried(metric, *joined([batch] * copies)) for copies in (1, 2))
+    return math.isnan(once) or math.isclose(once, twice, rel_tol=1e-4)
+
+
+def _is_weighted_mean(loss: Metric, batches: Sequence[Scored], values: Sequence[float]) -> bool:
+    """Whether the weights that two batches have when joined also explain them with one given twice."""
+    finite = [index for index, value in enumerate(values) if math.isfinite(value)]
+    if len({values[index] for index in finite}) < 2:
+        return False
+    low, high = min(finite, key=values.__getitem__), max(finite, key=values.__getitem__)
+    once, twice = (_tried(loss, *joined([batches[low], *[batches[high]] * copies])) for copies in (1, 2))
+    share = (once - values[low]) / (values[high] - values[low])
+    expected = values[low] + (values[high] - values[low]) * 2 * share / (1 + abs(share))
+    return 0 < share < 1 and math.isclose(twice, expected, rel_tol=1e-4)
 
 
 def _on_counted(metric: Metric, output: Any, y: Any, ignored: int) -> float:

@@ -24,7 +24,7 @@ class _Sizes(NamedTuple):
 
 
 class StandInLoss:
-    """The example's `output` gives the form. Scalars that no head makes keep the example's values."""
+    """The example's `output` gives the form, and the value of a scalar that the loss only adds."""
 
     def __init__(
         self, objective: Objective, output: Any, sites: Sequence[Site], labels: Any, inputs: SideInputs
@@ -60,16 +60,25 @@ class StandInLoss:
             # The loss is given the stage's copy in place of the parameter.
             kept[position] = next(filter(each.is_set_to, objective.weights), kept[position])
         self.template = TensorSlots(output, range(len(tensors))).fill(kept)
+        own = objective.own_loss and objective.own_loss.position
+        self.scales = {
+            position: tensors[position].detach().clone()
+            for position in objective.scales
+            if position not in self.from_batch and position != own
+        }
+        """The example's value of each scalar that heads need the latest of."""
         self.sizes = {each: _find_sizes(each, batch) for site in self.sites for each in site.outputs}
 
     def on(self, labels: Any, inputs: SideInputs, copies: Sequence[Tensor]) -> BatchLoss:
-        batch, template = batch_tensors(labels, inputs), self.template
-        if self.from_batch:
-            template = TensorSlots(template, self.from_batch).fill(
-                map(batch.__getitem__, self.from_batch.values())
-            )
+        """`copies` are those of the objective's weights, and then of the `scales`."""
+        batch, template, count = batch_tensors(labels, inputs), self.template, len(self.objective.weights)
+        current = {position: batch[name] for position, name in self.from_batch.items()}
+        # Cloned, since a late backward pass must find the value that its forward pass had.
+        current |= zip(self.scales, map(Tensor.clone, copies[count:]), strict=True)
+        if current:
+            template = TensorSlots(template, current).fill(current.values())
         sizes_of = partial(self._sizes_in, batch)
-        return BatchLoss(self.objective, template, self.positions, sizes_of, labels, inputs, copies)
+        return BatchLoss(self.objective, template, self.positions, sizes_of, labels, inputs, copies[:count])
 
     def _sizes_in(self, batch: Mapping[str, Tensor], output: Output) -> tuple[int, ...] | None:
         source = self.sizes[output]

@@ -7,7 +7,18 @@ import transformers
 from torch import nn
 
 import sg
-from tests.predictors.test_any_loss import WIDTH, assert_same, case, classes, engine_for, network, own_loop
+from sg.engine.executors import Serial
+from sg.predictors import Critic
+from tests.predictors.test_any_loss import (
+    WIDTH,
+    assert_same,
+    case,
+    classes,
+    engine_for,
+    head_output,
+    network,
+    own_loop,
+)
 from tests.predictors.test_interface import Stateful
 
 
@@ -58,8 +69,43 @@ def test_heads_follow_a_parameter_that_the_model_returns(caplog):
     engine.run(data)
     assert engine.model.log_spread.all() and not caplog.text
     assert_same(engine.model, own_loop(model, data, gaussian, ["body.0"]).model)
-    engine_for(Ended(lambda z, log_spread, _: (z, log_spread.mean())), data, gaussian, cuts=["body.0"])
-    assert "a scalar that the model computes" in caplog.text
+
+
+@pytest.mark.parametrize("method", [sg.methods.DNI(), sg.methods.Local(refresh=1), sg.methods.Corrected()])
+@pytest.mark.parametrize("trained", [True, False])
+def test_heads_get_the_scalar_that_the_model_computed_for_the_batch_before(method, trained):
+    def ending(z, log_spread, _):
+        spread = log_spread.sum() + z.detach().mean().tanh()
+        return z, spread if trained else spread.detach()
+
+    data = case("huber")[1]
+    engine = engine_for(Ended(ending), data, gaussian, method, cuts=["body.0"])
+    engine.run(data[:2])
+    computed = engine.predict(data[2][0])[1]
+    engine.run(data[2:3])
+    x, y = data[3]
+    head = next(each for each in engine.stages[0].parts[1].module.modules() if isinstance(each, Critic))
+    activation = engine.model.body[0](x).detach().requires_grad_()
+    rows = head_output(head, activation, normalizes=False)
+    (expected,) = torch.autograd.grad(gaussian((rows, computed), y), activation)
+    seen = injected(engine, "body.0")
+    engine.run([(x, y)])
+    torch.testing.assert_close(seen[0], expected)
+
+
+def test_such_a_scalar_gives_the_same_bits_with_graphs_on_threads_and_after_a_resume():
+    data = case("huber")[1][:1] * 20
+    model = Ended(lambda z, log_spread, _: (z, log_spread.sum().exp()))
+    eager, first, resumed = (
+        engine_for(model, data, gaussian, cuts=["body.0"], delay=2, executor=executor)
+        for executor in (Serial(graphs=False), "threads", "serial")
+    )
+    eager.run(data)
+    first.run(data[:-3])
+    assert first.describe()["executor"]["graph_steps"]
+    resumed.load_state_dict(first.state_dict())
+    resumed.run(data[-3:])
+    torch.testing.assert_close(resumed.model.state_dict(), eager.model.state_dict(), rtol=0, atol=0)
 
 
 def injected(owner, cut):

@@ -62,3 +62,51 @@ def test_the_losss_own_ignore_index_is_followed():
     loss = {"_target_": "torch.nn.CrossEntropyLoss", "ignore_index": -1}
     found = scores("classification", LOGITS.flatten(0, 1), LABELS.flatten().clamp_min(-1), loss=loss)
     assert found == pytest.approx({"loss": NATS, "error": ERROR})
+
+
+def in_batches(sizes, *tensors, **settings):
+    """The scores of a model that returns its input."""
+    evaluate = Evaluator(
+        replace(default_config(), **settings), SimpleNamespace(task="regression", unit="word")
+    )
+    batches = list(zip(*(each.split(sizes) for each in tensors), strict=True))
+    engine = SimpleNamespace(predicting=lambda: nullcontext(lambda x: x))
+    return evaluate(engine, SimpleNamespace(evaluation_batches=lambda *_, **__: batches), lambda: False)
+
+
+def f1(output, y):
+    said, true = output.argmax(1) == 1, y == 1
+    return 2 * (said & true).sum() / (said.sum() + true.sum()).clamp_min(1)
+
+
+def masked_error(output, y):
+    return (output - y)[y > 0].square().mean()
+
+
+def contrastive(output, y):
+    return F.cross_entropy(output @ y.T, torch.arange(len(y)))
+
+
+def retrieved(output, y):
+    return ((output @ y.T).argmax(1) == torch.arange(len(y))).float().mean()
+
+
+@pytest.mark.parametrize("size", [1, 2, 5])
+def test_a_metric_that_is_no_mean_is_that_of_the_whole_split(size):
+    said, true = torch.tensor([[0, 0, 1, 1, 1, 0, 0, 1], [0, 1, 1, 0, 1, -100, 0, 0]])
+    found = in_batches(size, F.one_hot(said).float(), true, metrics={"f1": f"{__name__}.f1"})
+    assert found["f1"] == pytest.approx(2 * 2 / (4 + 3))
+
+
+def test_a_mask_inside_a_function_weighs_the_batches():
+    output, y = torch.zeros(6, 2), torch.tensor([[1.0, 1], [1, 1], [3, 0], [0, 0], [2, 2], [0, 0]])
+    name = f"{__name__}.masked_error"
+    found = in_batches(2, output, y, loss=name, metrics={"own": name})
+    assert found == pytest.approx({"loss": 21 / 7, "own": 21 / 7})
+
+
+def test_functions_that_compare_a_batchs_samples_stay_with_the_batch():
+    y = torch.randn(24, 4, generator=torch.Generator().manual_seed(0))
+    found = in_batches(4, y, y, loss=f"{__name__}.contrastive", metrics={"hits": f"{__name__}.retrieved"})
+    for name, function in (("loss", contrastive), ("hits", retrieved)):
+        assert found[name] == pytest.approx(sum(float(function(each, each)) for each in y.split(4)) / 6)
