@@ -13,7 +13,7 @@ def main(arguments: list[str] | None = None) -> None:
         "cases",
         nargs="*",
         help="fcn, fcn-mlp, fcn-8, deep, cnn, resnet, gpt, recurrent, recurrent-text, methods, recipe "
-        "and, with transformers, llama, bert, vit (default: all)",
+        "and, with transformers, llama, bert, vit, compiled (default: all but the last)",
     )
     parser.add_argument(
         "--batch", type=int, nargs="+", default=[], help="in place of each case's batch sizes"

@@ -23,7 +23,7 @@ MODELS: dict[str, tuple[str, str, dict[str, Any]]] = {
 }
 
 
-def hugging_face_contenders(name: str, workload: Workload) -> dict[str, Trainer]:
+def hugging_face_contenders(name: str, workload: Workload, compiled: bool = False) -> dict[str, Trainer]:
     import transformers
 
     (kind, cut, settings), rows, device = MODELS[name], workload.batch_size, workload.device
@@ -31,28 +31,38 @@ def hugging_face_contenders(name: str, workload: Workload) -> dict[str, Trainer]
     y = x.roll(-1, 2) if name == "llama" else torch.randint(CLASSES, (8, rows))
     batches = list(zip(x.to(device), y.to(device), strict=True))
 
-    def build() -> Any:
-        model = getattr(transformers, kind)
+    def build(compiles: bool) -> Any:
+        architecture = getattr(transformers, kind)
         with seeded("benchmark"):
-            return model(model.config_class(**_SIZES, **settings)).to(device)
+            model = architecture(architecture.config_class(**_SIZES, **settings)).to(device)
+        for block in model.get_submodule(cut.rpartition(".")[0]) if compiles else ():
+            block.compile()
+        return model
 
-    def engine(method: methods.Method, **options: Any) -> Trainer:
+    def engine(method: methods.Method, compiles: bool = False, **options: Any) -> Trainer:
         return EngineTrainer(
-            Engine(build(), [cut], example=batches[0], method=method, **options), cycle(batches)
+            Engine(build(compiles), [cut], example=batches[0], method=method, **options), cycle(batches)
         )
 
-    model = build()
-    optimizer = torch.optim.Adam(model.parameters(), fused=True)
+    def plain_loop(compiles: bool = False) -> Trainer:
+        model = build(compiles)
+        optimizer = torch.optim.Adam(model.parameters(), fused=True)
 
-    def plain_loop(steps: int) -> None:
-        for inputs, labels in islice(cycle(batches), steps):
-            optimizer.zero_grad()
-            default_loss(model(inputs), labels).backward()
-            optimizer.step()
+        def train(steps: int) -> None:
+            for inputs, labels in islice(cycle(batches), steps):
+                optimizer.zero_grad()
+                default_loss(model(inputs), labels).backward()
+                optimizer.step()
 
-    return {
-        "plain loop": plain_loop,
-        "Backprop": engine(methods.Backprop()),
+        return train
+
+    found = {"plain loop": plain_loop(), "Backprop": engine(methods.Backprop())}
+    if compiled:
+        return found | {
+            "plain loop, compiled blocks": plain_loop(compiles=True),
+            "Backprop, compiled blocks": engine(methods.Backprop(), compiles=True),
+        }
+    return found | {
         "Backprop, no graphs": engine(methods.Backprop(), executor=Serial(graphs=False)),
         "DNI": engine(methods.DNI()),
     }

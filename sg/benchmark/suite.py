@@ -39,6 +39,13 @@ EXTRAS: dict[str, tuple[str, tuple[int, ...], Callable[[Workload], dict[str, Tra
     },
 }
 GROUPS = [*CASES, *EXTRAS]
+"""The cases that run if none is named. Compiling takes minutes, and needs a C++ compiler."""
+if "llama" in EXTRAS:
+    EXTRAS["compiled"] = (
+        "Llama with torch.compile",
+        (2, 16),
+        partial(hugging_face_contenders, "llama", compiled=True),
+    )
 # Under a deadline, a case starts only with time for this many of the longest set-up so far, and its steps.
 _SET_UP_MARGIN, _FEWEST_SECONDS = 2, 1.0
 
@@ -53,8 +60,8 @@ def run_benchmark(
 ) -> bool:
     """Whether every check passed. Cases that cannot end by `deadline`, on `time.monotonic`, are left out."""
     for name in names:
-        if name not in GROUPS:
-            raise unknown("case", name, GROUPS)
+        if name not in CASES | EXTRAS:
+            raise unknown("case", name, CASES | EXTRAS)
     if device_name == "cuda" and not torch.cuda.is_available():
         raise UsageError("PyTorch sees no GPU.")
     if min(batch_sizes, default=2) < 2 or seconds <= 0:

@@ -21,6 +21,7 @@ from sg.python_state.reach import Unwatched
 from sg.recurrent import Recurrent, WindowEdge, upcoming_targets
 from sg.recurrent.curriculum import FIRST_SYMBOL, TASKS, Level
 from sg.recurrent.predictors import CUT
+from sg.replay.forms import form
 from sg.stages.recorder import RECORDER, Gradients, in_python
 from sg.stages.schedule import Plan, PlanContext
 from sg.stages.stage import Stage
@@ -152,6 +153,8 @@ class RecurrentWorker(Worker):
             self._set_level(Level(**memory["level"]))
 
     def train(self, step: int, **message: Any) -> Result:
+        if self.stage.part.settings.overlaps and (recorder := RECORDER.get()):
+            recorder.refuse("the batch before may leave a state, which only executor=serial waits for")
         value, labels = message["batch"]
         inputs, ends = _with_ends(value)
         if (level := self._progress.level) is None:
@@ -159,10 +162,7 @@ class RecurrentWorker(Worker):
             return {"metrics": self._through_windows(step, inputs, labels, ends, counts)}
         metrics = self._through_windows(step, *level.episode(inputs), None, level.labels_in_each_step(inputs))
         self._longest = inputs.shape[1]
-        if self.stage.part.settings.overlaps:
-            self._advance([metrics["loss"]])
-        else:
-            in_python(self._advance, [metrics["loss"]])
+        in_python(self._advance, [metrics["loss"]])
         return {"metrics": metrics}
 
     def gauges(self) -> dict[str, float]:
@@ -180,7 +180,7 @@ class RecurrentWorker(Worker):
 
     def _carry(self, carried: dict[str, Any]) -> None:
         """Into the same tensors where it can, so that a graph can do it."""
-        if self.stage.part.settings.overlaps or _forms(carried) != _forms(self.carried):
+        if form(carried) != form(self.carried):
             if carried or self.carried:
                 self.carried = carried
             return
@@ -190,8 +190,6 @@ class RecurrentWorker(Worker):
     def _through_windows(
         self, step: int, inputs: Tensor, labels: Tensor, ends: Tensor | None, counts: Sequence[int]
     ) -> dict[str, Tensor]:
-        if ends is not None and self.stage.part.settings.overlaps and (recorder := RECORDER.get()):
-            recorder.refuse("the batch before may leave a state, which only executor=serial can wait for")
         steps = len(counts)
         edges = [*range(0, steps, self.method.window or steps)[1:], steps]
         total = max(1, sum(counts))
@@ -248,10 +246,6 @@ class RecurrentWorker(Worker):
 
 
 _EDGE_SETTINGS = ("lookahead", "positions", "scale", "scale_target", "auxiliary")
-
-
-def _forms(carried: dict[str, Any]) -> dict[str, Any]:
-    return map_tensors(lambda tensor: (tensor.shape, tensor.stride(), tensor.dtype), carried)
 
 
 def _with_ends(inputs: Any) -> tuple[Tensor, Tensor | None]:

@@ -15,7 +15,7 @@ from torch import nn
 from torch.autograd import grad
 from torch.utils.checkpoint import checkpoint
 
-from sg import methods
+from sg import Engine, methods
 from sg.engine.executors import Serial, Threads
 from sg.engine.executors.cpu_graphs import graphs
 from sg.errors import StageError, UsageError
@@ -308,6 +308,24 @@ def test_a_compiled_block_runs_its_compiled_code(make, cuts):
     assert len(calls) == 3 * 12
     expected = plain_loop(built(make, cuts, steps=12).double())
     torch.testing.assert_close(list(specimen.model.parameters()), list(expected.parameters()))
+
+
+@pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.exhaustive)])
+@pytest.mark.parametrize("method", [methods.DNI, methods.Corrected, methods.Delayed])
+def test_compiled_stages_train_as_plain_ones_do(backend, method):
+    def weights(compiles):
+        torch.manual_seed(0)
+        model = nn.Sequential(*(nn.Sequential(nn.Linear(6, 6), nn.LayerNorm(6), nn.Tanh()) for _ in range(3)))
+        batches = [(torch.randn(5, 6).double(), torch.randint(6, (5,))) for _ in range(8)]
+        model.double()
+        for stage in model if compiles else ():
+            stage.compile(backend=backend)
+        with Engine(model, ["0", "1"], example=batches[0], method=method()) as engine:
+            engine.run(batches)
+        return model.state_dict()
+
+    torch.compiler.reset()
+    torch.testing.assert_close(weights(compiles=True), weights(compiles=False))
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
