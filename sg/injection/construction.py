@@ -10,7 +10,7 @@ from sg.errors import UsageError
 from sg.injection.cut import Cut
 from sg.injection.decoupled import Decoupled
 from sg.injection.skipped import stand_ins
-from sg.kernels import resolve_kernels
+from sg.kernels import keep_freed_memory, resolve_kernels
 from sg.losses import Loss
 from sg.partition.crossings import ancestors, crossings
 from sg.partition.cutting import find_cuts, restored_on_failure
@@ -74,6 +74,7 @@ def decouple(
             # Half-precision models get float32 predictors.
             like = slots.tensors[0]
             made.to(like.device, torch.promote_types(like.dtype, torch.float32))
+            keep_freed_memory()
             onednn = resolve_kernels(kernels, like.device, "fp32") == "onednn"
             cuts.append(Cut(name, slots.positions, made, onednn))
             cuts[-1].unused = tuple(set(every.positions) - set(slots.positions))
