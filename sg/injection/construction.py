@@ -51,6 +51,7 @@ def decouple(
     checked_mix(backprop_mix)
     torch_internals.RUNNING_NODE.require()
     torch_internals.RUNNING_PASS.require()
+    keep_freed_memory()
     with restored_on_failure(model):
         trial, frozen = find_cuts(model, after, example, tied)
         if not trial.nodes:
@@ -74,7 +75,6 @@ def decouple(
             # Half-precision models get float32 predictors.
             like = slots.tensors[0]
             made.to(like.device, torch.promote_types(like.dtype, torch.float32))
-            keep_freed_memory()
             onednn = resolve_kernels(kernels, like.device, "fp32") == "onednn"
             cuts.append(Cut(name, slots.positions, made, onednn))
             cuts[-1].unused = tuple(set(every.positions) - set(slots.positions))
