@@ -70,6 +70,7 @@ def train(options: argparse.Namespace) -> dict[str, Any]:
         predictor=FromOutput if options.method == "dni" else None,
         scale=options.scale,
         scale_target=options.scale_target,
+        seed=options.seed,
     )
     optimizer = torch.optim.Adam([*model.parameters(), *edge.parameters()], options.lr, fused=True)
     level, windows, solved, began = Level(options.task), 0, [], time.process_time()

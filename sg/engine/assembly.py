@@ -22,6 +22,7 @@ from sg.partition.splitting import Split, split
 from sg.predictors import Site
 from sg.predictors.objective import Objective
 from sg.predictors.side_inputs import argument_names, named_inputs, passed_along
+from sg.stages.output_scalars import OutputScalars, find_scalars
 from sg.stages.part import Part, Settings
 from sg.stages.stage import Stage
 from sg.stages.stand_in_loss import StandInLoss
@@ -62,6 +63,9 @@ def assemble(
     names = argument_names(model)
     arguments = named_inputs(names, example[0])
     scale, objective = _study_loss(model, loss, example)
+    scalars = OutputScalars()
+    if has_heads and loss is not default_loss:
+        scalars = find_scalars(objective, parts.output, example, partial(_output_for, model))
     stand_ins: list[StandInLoss | None] = []
     former = []
     for boundary, crossing in zip(parts.boundaries, parts.crossing, strict=True):
@@ -78,7 +82,7 @@ def assemble(
         if has_heads:
             headed = describe(trial.returned)
             if loss is not default_loss or not all(map(_labels_suffice, headed)):
-                stand_in = StandInLoss(objective, parts.output, headed, labels, inputs)
+                stand_in = StandInLoss(objective, parts.output, headed, labels, inputs, scalars)
                 stand_in = stand_in if any(site.outputs for site in stand_in.sites) else None
                 sites = sites if stand_in is None else stand_in.sites
                 if stand_in is None and loss is not default_loss:
@@ -117,6 +121,11 @@ def _own_parameters(loss: Loss, model: nn.Module) -> nn.ParameterList:
     in_model = set(model.parameters())
     held = loss.parameters() if isinstance(loss, nn.Module) else ()
     return nn.ParameterList(each for each in held if each.requires_grad and each not in in_model)
+
+
+def _output_for(model: nn.Module, inputs: Any) -> Any:
+    with untouched(model, training=True), whole_graph(), torch.no_grad():
+        return call_with(model, fresh_copy(inputs))
 
 
 def _study_loss(model: nn.Module, loss: Loss, example: tuple[Any, Any]) -> tuple[float, Objective]:

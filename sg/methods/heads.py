@@ -72,10 +72,11 @@ def connect_heads(workers: Sequence[Worker]) -> tuple[int, ...]:
     last, early = workers[-1], [each for each in workers[:-1] if isinstance(each, HeadWorker)]
     sharing = [each.stage for each in early if each.sharing_heads]
     sent = [_readout(sharing[0], last.stage)] if sharing else []
-    sent += next((each.stand_in.objective.weights for each in early if each.stand_in), [])
     sent = [each for each in sent if each.requires_grad]
+    # Frozen ones too, since a reader matches them with its copies by position.
+    sent += next((each.stand_in.objective.weights for each in early if each.stand_in), [])
     scales = next((each.stand_in.scales for each in early if each.stand_in), {})
-    if not ((sent or scales) and isinstance(last, HeadWorker)):
+    if not ((scales or any(each.requires_grad for each in sent)) and isinstance(last, HeadWorker)):
         return ()
     last.sent, last.scales = sent, scales
     return tuple(each.stage.index for each in early if each.sharing_heads or each.loss_weights)

@@ -73,14 +73,6 @@ class Objective:
             # State and weights would have changed by the time that a late backward pass read them.
             self.has_curvature = not (self.has_state or self.weights) and _has_curvature(value, leaves)
             """Whether a critic can differentiate it twice."""
-            self.scales = [
-                position
-                for position, (each, twin) in enumerate(zip(tensors_in(output), tensors, strict=True))
-                if not (each.ndim or isinstance(each, nn.Parameter))
-                and id(twin) in reads.tensors
-                and _may_depend_on(value, [leaf for leaf in leaves if leaf.ndim], twin)
-            ]
-            """The positions of the output's scalars on which its gradient depends, such as a temperature."""
         self.used = [position for position, each in enumerate(tensors) if id(each) in used]
         """The positions among the output's tensors to which it sends a gradient."""
         self.read = [
@@ -253,16 +245,6 @@ def _has_curvature(value: Tensor, leaves: Sequence[Tensor]) -> bool:
     except RuntimeError:
         return False
     return True
-
-
-def _may_depend_on(value: Tensor, leaves: Sequence[Tensor], scalar: Tensor) -> bool:
-    if not scalar.requires_grad:
-        return True
-    try:
-        gradients = [each for each in _gradients(value, leaves, create_graph=True) if each is not None]
-        return any(_gradients(each.square().sum(), [scalar])[0] is not None for each in gradients)
-    except RuntimeError:  # it has no second derivative
-        return True
 
 
 def _find_own_loss(

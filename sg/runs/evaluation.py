@@ -16,7 +16,7 @@ from sg.randomness import seeded, seeded_globals
 from sg.runs.config import Config
 from sg.runs.config.components import build_function
 from sg.runs.kept_outputs import KeptOutputs, Scored, joined
-from sg.trees import tensors_in
+from sg.trees import map_tensors, tensors_in
 
 Metric = Callable[[Any, Any], Any]
 
@@ -57,7 +57,7 @@ class Evaluator:
                 for name, function in self.functions.items():
                     labels = self._count(function, output, y, samples)
                     if name == "loss":
-                        value = float(function(output, y))
+                        value = _value(function, output, y)
                     else:
                         value = _on_counted(function, output, y, self._ignored) if labels else math.nan
                     if name not in summed and value and math.isfinite(value):
@@ -72,12 +72,8 @@ class Evaluator:
             for name in joinable if len(kept.batches) > 1 else ():
                 function, values = self.functions[name], [part.value for part in parts[name]]
                 if name == "loss" and _is_weighted_mean(function, kept.batches, values):
-                    means[name] = float(function(*joined(kept.batches)))
-                elif (
-                    name != "loss"
-                    and not summed.get(name)
-                    and _ignores_copies(function, kept.batches, values)
-                ):
+                    means[name] = _value(function, *joined(kept.batches))
+                elif name != "loss" and not (summed.get(name) or _compares_pairs(function, kept.batches[0])):
                     means[name] = _on_counted(function, *joined(kept.batches), self._ignored)
         if self._bits in means:
             means["perplexity"] = torch.tensor(means[self._bits], dtype=torch.float64).exp2().item()
@@ -143,10 +139,17 @@ def _may_hide_weights(name: str, function: Metric) -> bool:
     return not (_own_count(function) or (name == "loss" and is_known))
 
 
+def _value(function: Metric, output: Any, y: Any) -> float:
+    """A user's function gets copies, which it may overwrite."""
+    return float(
+        function(*((output, y) if function is default_loss else map_tensors(Tensor.clone, (output, y))))
+    )
+
+
 def _tried(function: Metric, output: Any, y: Any) -> float:
     """On a rearranged batch, which the function need not accept."""
     try:
-        return float(function(output, y))
+        return _value(function, output, y)
     except Exception:
         return math.nan
 
@@ -161,16 +164,18 @@ def _is_sum(function: Metric, output: Any, y: Any) -> bool:
     return bool(once) and all(math.isclose(each, once, rel_tol=0.02) for each in copied)
 
 
-def _ignores_copies(metric: Metric, batches: Sequence[Scored], values: Sequence[float]) -> bool:
-    """False for one that compares a batch's samples with each other, such as retrieval within the batch."""
-    batch = next((each for each, value in zip(batches, values, strict=True) if value), batches[0])
+def _compares_pairs(metric: Metric, batch: Scored) -> bool:
+    """Whether the output holds a number for each pair of the batch's samples, which joining would garble."""
+    if not any(each.ndim == 2 and len(each) == each.shape[1] > 1 for each in tensors_in(batch[0])):
+        return False
     once, twice = (_tried(metric, *joined([batch] * copies)) for copies in (1, 2))
-    return math.isnan(once) or math.isclose(once, twice, rel_tol=1e-4)
+    return not math.isclose(once, twice, rel_tol=1e-4)
 
 
 def _is_weighted_mean(loss: Metric, batches: Sequence[Scored], values: Sequence[float]) -> bool:
     """Whether the weights that two batches have when joined also explain them with one given twice."""
-    finite = [index for index, value in enumerate(values) if math.isfinite(value)]
+    # A batch that is all masked out gives NaN or 0, and has no weight.
+    finite = [index for index, value in enumerate(values) if value and math.isfinite(value)]
     if len({values[index] for index in finite}) < 2:
         return False
     low, high = min(finite, key=values.__getitem__), max(finite, key=values.__getitem__)
@@ -184,10 +189,10 @@ def _on_counted(metric: Metric, output: Any, y: Any, ignored: int) -> float:
     """Hides the ignored labels from a metric, unless it depends on where in a sequence a label stands."""
     aligned = isinstance(y, Tensor) and isinstance(output, Tensor) and output.shape[: y.ndim] == y.shape
     if not aligned or not _holds_classes(y) or (counted := y != ignored).all():
-        return float(metric(output, y))
+        return _value(metric, output, y)
     if y.ndim == 1:
         return float(metric(output[counted], y[counted]))
-    value = float(metric(output, y))
+    value = _value(metric, output, y)
     order = torch.randperm(y.numel(), generator=torch.Generator().manual_seed(0))
     one_sample = (None,) * (y.ndim - 1)
     shuffled = _tried(

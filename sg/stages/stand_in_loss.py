@@ -11,6 +11,7 @@ from sg.predictors import Site
 from sg.predictors.objective import BatchLoss, Objective, batch_tensors, made
 from sg.predictors.outputs import Output, result_positions
 from sg.predictors.side_inputs import SideInputs
+from sg.stages.output_scalars import OutputScalars
 from sg.trees import TensorSlots, tensors_in
 
 
@@ -27,7 +28,13 @@ class StandInLoss:
     """The example's `output` gives the form, and the value of a scalar that the loss only adds."""
 
     def __init__(
-        self, objective: Objective, output: Any, sites: Sequence[Site], labels: Any, inputs: SideInputs
+        self,
+        objective: Objective,
+        output: Any,
+        sites: Sequence[Site],
+        labels: Any,
+        inputs: SideInputs,
+        scalars: OutputScalars,
     ) -> None:
         self.objective, self.positions = objective, result_positions(output)
         tensors, batch = tensors_in(output), batch_tensors(labels, inputs)
@@ -39,7 +46,8 @@ class StandInLoss:
             if len(equal) == 1:
                 self.from_batch[position] = equal[0]
         """The tensors that the model only hands on to the loss, such as a mask."""
-        needed = {each for each in objective.read if tensors[each].ndim and each not in self.from_batch}
+        needed = {each for each in objective.read if tensors[each].ndim or each in scalars.of_batch}
+        needed -= self.from_batch.keys()
         # Unless it is a parameter, a tensor that the loss reads differs from batch to batch.
         needed -= {each for each in needed if any(map(tensors[each].is_set_to, objective.returned_weights))}
 
@@ -60,12 +68,7 @@ class StandInLoss:
             # The loss is given the stage's copy in place of the parameter.
             kept[position] = next(filter(each.is_set_to, objective.weights), kept[position])
         self.template = TensorSlots(output, range(len(tensors))).fill(kept)
-        own = objective.own_loss and objective.own_loss.position
-        self.scales = {
-            position: tensors[position].detach().clone()
-            for position in objective.scales
-            if position not in self.from_batch and position != own
-        }
+        self.scales = {position: tensors[position].detach().clone() for position in scalars.of_model}
         """The example's value of each scalar that heads need the latest of."""
         self.sizes = {each: _find_sizes(each, batch) for site in self.sites for each in site.outputs}
 

@@ -72,16 +72,20 @@ def test_heads_follow_a_parameter_that_the_model_returns(caplog):
 
 
 @pytest.mark.parametrize("method", [sg.methods.DNI(), sg.methods.Local(refresh=1), sg.methods.Corrected()])
-@pytest.mark.parametrize("trained", [True, False])
-def test_heads_get_the_scalar_that_the_model_computed_for_the_batch_before(method, trained):
+@pytest.mark.parametrize("detached", [None, "by the model", "by the loss"])
+def test_heads_get_the_scalar_that_the_model_computed_for_the_batch_before(method, detached):
     def ending(z, log_spread, _):
-        spread = log_spread.sum() + z.detach().mean().tanh()
-        return z, spread if trained else spread.detach()
+        spread = log_spread.sum()
+        return z + 1 - spread, spread.detach() if detached == "by the model" else spread
+
+    def loss(output, labels):
+        return gaussian((output[0], output[1].detach() if detached == "by the loss" else output[1]), labels)
 
     data = case("huber")[1]
-    engine = engine_for(Ended(ending), data, gaussian, method, cuts=["body.0"])
+    engine = engine_for(Ended(ending), data, loss, method, cuts=["body.0"])
     engine.run(data[:2])
     computed = engine.predict(data[2][0])[1]
+    assert abs(computed) > 0.01
     engine.run(data[2:3])
     x, y = data[3]
     head = next(each for each in engine.stages[0].parts[1].module.modules() if isinstance(each, Critic))
@@ -91,6 +95,44 @@ def test_heads_get_the_scalar_that_the_model_computed_for_the_batch_before(metho
     seen = injected(engine, "body.0")
     engine.run([(x, y)])
     torch.testing.assert_close(seen[0], expected)
+
+
+def test_a_count_that_the_model_returns_is_not_taken_from_another_batch(caplog):
+    def loss(output, labels):
+        return (output[0] - labels).square().sum() / output[1]
+
+    data, model = case("huber")[1], Ended(lambda z, *_: (z, torch.ones_like(z).sum()))
+    assert engine_for(model, data, loss, cuts=["body.0"]).stages[0].stand_in is None
+    assert "no head can make all that the loss reads" in caplog.text
+
+
+def test_a_scalar_that_is_only_added_is_not_sent():
+    def loss(output, labels):
+        return F.mse_loss(output[0], labels) + 0.1 * output[1]
+
+    data, model = case("huber")[1], Ended(lambda z, *_: (z, z.square().mean()))
+    assert engine_for(model, data, loss, cuts=["body.0"]).stages[0].stand_in.scales == {}
+
+
+class TwoFactors(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.body = network()
+        self.trained, self.frozen = (nn.Parameter(torch.tensor(each).double()) for each in (2.0, 0.25))
+        self.frozen.requires_grad_(False)
+
+    def forward(self, x):
+        return self.body(x), self.trained, self.frozen
+
+
+def test_a_frozen_parameter_of_the_loss_keeps_its_place_among_the_heads_copies():
+    def loss(output, labels):
+        return F.mse_loss(output[0] * output[1] + output[2], labels)
+
+    data, model = case("huber")[1], TwoFactors()
+    engine = engine_for(model, data, loss, cuts=["body.0"])
+    engine.run(data)
+    assert_same(engine.model, own_loop(model, data, loss, ["body.0"]).model)
 
 
 def test_such_a_scalar_gives_the_same_bits_with_graphs_on_threads_and_after_a_resume():

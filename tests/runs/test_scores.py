@@ -87,8 +87,20 @@ def contrastive(output, y):
     return F.cross_entropy(output @ y.T, torch.arange(len(y)))
 
 
-def retrieved(output, y):
-    return ((output @ y.T).argmax(1) == torch.arange(len(y))).float().mean()
+def retrieved(similarities, y):
+    return (similarities.argmax(1) == torch.arange(len(y))).float().mean()
+
+
+def explained(output, y):
+    return 1 - (output - y).square().mean() / y.var()
+
+
+def clamped_error(output, y):
+    return ((output - y).square() * (y > 0)).sum() / (y > 0).sum().clamp_min(1)
+
+
+def rescaled_error(output, y):
+    return (output.mul_(10) - y.mul_(10)).abs().mean()
 
 
 @pytest.mark.parametrize("size", [1, 2, 5])
@@ -98,15 +110,26 @@ def test_a_metric_that_is_no_mean_is_that_of_the_whole_split(size):
     assert found["f1"] == pytest.approx(2 * 2 / (4 + 3))
 
 
-def test_a_mask_inside_a_function_weighs_the_batches():
-    output, y = torch.zeros(6, 2), torch.tensor([[1.0, 1], [1, 1], [3, 0], [0, 0], [2, 2], [0, 0]])
-    name = f"{__name__}.masked_error"
-    found = in_batches(2, output, y, loss=name, metrics={"own": name})
-    assert found == pytest.approx({"loss": 21 / 7, "own": 21 / 7})
+@pytest.mark.parametrize("function", [masked_error, clamped_error])
+def test_a_mask_inside_a_function_weighs_the_batches(function):
+    y = torch.tensor(
+        [[1.0, 1], [1, 1], [3, 0], [0, 0], [2, 2], [0, 0], *[[0, 0]] * 2 * (function is clamped_error)]
+    )
+    name = f"{__name__}.{function.__name__}"
+    assert in_batches(2, y * 0, y, loss=name, metrics={"own": name}) == pytest.approx({"loss": 3, "own": 3})
+
+
+@pytest.mark.parametrize("metric", [explained, rescaled_error])
+def test_a_metric_may_use_a_variance_or_overwrite_its_arguments(metric):
+    output, y = torch.randn(2, 24, 1, generator=torch.Generator().manual_seed(0))
+    expected = {"loss": F.mse_loss(output, y).item(), "own": metric(output.clone(), y.clone()).item()}
+    assert in_batches(4, output, y, metrics={"own": f"{__name__}.{metric.__name__}"}) == pytest.approx(
+        expected
+    )
 
 
 def test_functions_that_compare_a_batchs_samples_stay_with_the_batch():
     y = torch.randn(24, 4, generator=torch.Generator().manual_seed(0))
-    found = in_batches(4, y, y, loss=f"{__name__}.contrastive", metrics={"hits": f"{__name__}.retrieved"})
-    for name, function in (("loss", contrastive), ("hits", retrieved)):
-        assert found[name] == pytest.approx(sum(float(function(each, each)) for each in y.split(4)) / 6)
+    found = in_batches(4, y, y, loss=f"{__name__}.contrastive")
+    assert found["loss"] == pytest.approx(sum(float(contrastive(each, each)) for each in y.split(4)) / 6)
+    assert in_batches(4, torch.eye(4).repeat(6, 1), y, metrics={"hits": f"{__name__}.retrieved"})["hits"] == 1
