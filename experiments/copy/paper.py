@@ -5,6 +5,7 @@ Symbols are bit vectors, episodes follow each other in one stream, and windows r
 
 import argparse
 import json
+import math
 import time
 from pathlib import Path
 from typing import Any
@@ -22,7 +23,6 @@ from sg.recurrent.curriculum import TASKS, Level
 BITS = 8
 START, REPEATS = BITS, BITS + 1  # input channels
 END = BITS  # an output channel
-LONGEST = 1000
 
 
 def episodes(level: Level, count: int, batch: int) -> tuple[Tensor, Tensor, Tensor, Tensor]:
@@ -70,6 +70,7 @@ def train(options: argparse.Namespace) -> dict[str, Any]:
         predictor=FromOutput if options.method == "dni" else None,
         scale=options.scale,
         scale_target=options.scale_target,
+        auxiliary=options.auxiliary,
         seed=options.seed,
     )
     optimizer = torch.optim.Adam([*model.parameters(), *edge.parameters()], options.lr, fused=True)
@@ -94,7 +95,7 @@ def train(options: argparse.Namespace) -> dict[str, Any]:
                 optimizer.step()
             windows += 1
         nats /= int(answering.sum()) * (BITS + 1)
-        before, level = level, level.after(nats, LONGEST)
+        before, level = level, level.after(nats, options.longest)
         now = {
             "solved_length": level.solved,
             "windows": windows,
@@ -103,11 +104,11 @@ def train(options: argparse.Namespace) -> dict[str, Any]:
         if level.solved != before.solved:
             solved.append(now)
             print(now, flush=True)
-        if now["minutes"] >= options.minutes:
-            return {"solved": solved, "end": now | {"bits": nats / torch.log(torch.tensor(2.0)).item()}}
+        if now["minutes"] >= options.minutes or level.solved >= options.longest:
+            return {"solved": solved, "end": now | {"bits": nats / math.log(2)}}
 
 
-def main(arguments: list[str] | None = None) -> None:
+def parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("task", choices=TASKS)
     parser.add_argument("method", choices=("bptt", "dni"))
@@ -120,7 +121,13 @@ def main(arguments: list[str] | None = None) -> None:
     parser.add_argument("--scale", type=float, default=0.1, help="of the SG, where the LSTM takes it")
     parser.add_argument("--scale-target", action="store_true", help="and in the predictor's target too")
     parser.add_argument("--seed", type=int, default=0)
-    options = parser.parse_args(arguments)
+    parser.add_argument("--auxiliary", type=float, default=0, help="1 gives the paper's DNI+Aux")
+    parser.add_argument("--longest", type=int, default=1000, help="stop once this length is solved")
+    return parser
+
+
+def main() -> None:
+    options = parser().parse_args()
     torch.set_num_threads(1)
     keep_freed_memory()
     settings = {name: value for name, value in vars(options).items() if name != "out"}
