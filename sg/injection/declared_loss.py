@@ -4,6 +4,7 @@ The loop may differentiate any multiple of that loss, as accumulation and a Grad
 model's output shows which.
 """
 
+import copy
 import math
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
@@ -13,7 +14,7 @@ from types import FunctionType
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from sg.errors import UsageError
 from sg.injection.loss_scale import CHECKED_PASSES, Reading, Trust, watch_gradient
@@ -23,6 +24,7 @@ from sg.predictors.objective import BatchLoss, Objective, batch_tensors, made
 from sg.predictors.outputs import Output, result_positions
 from sg.predictors.side_inputs import SideInputs
 from sg.randomness import global_states, set_global_states
+from sg.replay.module_calls import runs_only_known_code
 from sg.trees import TensorSlots, detached, map_tensors, tensors_in
 
 _TOLERANCE, _HALF_TOLERANCE = 1e-3, 0.1
@@ -39,16 +41,8 @@ class LossInPass:
     labels: Any
     inputs: SideInputs
     own_factor: Tensor | float
-
-    @property
-    def is_fixed(self) -> bool:
-        """Whether it is one of PyTorch's or sg's functions, which have nothing that could change."""
-        loss = self.objective.loss
-        return (
-            type(loss) is FunctionType
-            and loss.__globals__["__name__"] in ("torch.nn.functional", "sg.losses")
-            and not (self.objective.weights or self.objective.own_loss)
-        )
+    is_fixed: bool
+    """Whether the loss is PyTorch's or sg's, and nothing can change it before the backward pass."""
 
     def for_heads(self, outputs: Sequence[Output]) -> BatchLoss | None:
         """The loss for heads that make these outputs."""
@@ -68,6 +62,7 @@ class LossInPass:
 
 class DeclaredLoss:
     _passes = 0
+    _copy: nn.Module | None = None
     _misfit: Tensor | bool = False
     """Whether a pass whose check was put off failed it."""
 
@@ -79,11 +74,22 @@ class DeclaredLoss:
         return {"loss": self.loss, "_objectives": {}}
 
     def objective(self, output: Any, labels: Any, inputs: SideInputs) -> Objective:
-        key = tuple((each.ndim, each.requires_grad) for each in tensors_in(output))
+        loss = self._unchanging_loss() or self.loss
+        key = loss is self.loss, *((each.ndim, each.requires_grad) for each in tensors_in(output))
         if key not in self._objectives:
             with same_draws(output):
-                self._objectives[key] = Objective(self.loss, output, labels, inputs, any_factor=True)
+                self._objectives[key] = Objective(loss, output, labels, inputs, any_factor=True)
         return self._objectives[key]
+
+    def _unchanging_loss(self) -> Loss | None:
+        """A library's function, or a private copy of a PyTorch loss that still has its first settings."""
+        loss = self.loss
+        if type(loss) is FunctionType:
+            return loss if loss.__globals__["__name__"] in ("torch.nn.functional", "sg.losses") else None
+        if not (isinstance(loss, nn.Module) and runs_only_known_code(loss)) or loss.state_dict():
+            return None
+        self._copy = self._copy or copy.deepcopy(loss)
+        return self._copy if vars(loss) == vars(self._copy) else None
 
     def on(self, output: Any, labels: Any, inputs: SideInputs) -> LossInPass:
         """The loss in the pass that returned `output`."""
@@ -97,7 +103,8 @@ class DeclaredLoss:
         if (own := objective.own_loss) is not None:  # under accumulation, transformers divides by all labels
             plain = own(tensors[positions[0]].detach(), batch_tensors(labels, inputs))
             own_factor = (tensors[own.position].detach() / plain).nan_to_num(1, 1, 1)
-        return LossInPass(objective, template, positions, shapes, labels, inputs, own_factor)
+        is_fixed = objective.loss is self._unchanging_loss() and not (objective.weights or own)
+        return LossInPass(objective, template, positions, shapes, labels, inputs, own_factor, is_fixed)
 
     def watch(self, output: Any, labels: Any, inputs: SideInputs) -> Reading:
         """A reading of the factor on the loss, which is filled in by the first gradient at `output`."""

@@ -74,13 +74,13 @@ class ModuleCalls(Unwatched):
             return function()
         self._state = state = self._state or PythonState([[module]])
         self._graphs[key] = None
-        if state.obstacles or not _runs_only_known_code(module):
+        if state.obstacles or not runs_only_known_code(module):
             return function()
         result, self._graphs[key] = _recorded(function, tensors, state)
         return result
 
 
-def _runs_only_known_code(module: nn.Module) -> bool:
+def runs_only_known_code(module: nn.Module) -> bool:
     """Anyone else's code might count its calls or read the time."""
     return not (
         torch_internals.CPU_GRAPHS.obstacle
@@ -98,7 +98,10 @@ def _is_known(module: nn.Module) -> bool:
         table for name, table in attributes.items() if name.endswith("_hooks") and "ward_" in name
     )
     is_ours = all(home.startswith(("sg.predictors.", "torch.nn.modules.")) for home in homes)
-    return is_ours and not (has_hooks or "forward" in attributes or torch_internals.is_opaque(module))
+    holds_code = any(map(callable, attributes.values())) and kind.__module__.startswith("torch")
+    return is_ours and not (
+        has_hooks or holds_code or "forward" in attributes or torch_internals.is_opaque(module)
+    )
 
 
 def _recorded(

@@ -60,7 +60,7 @@ def assert_as_eager(make, monkeypatch, **options):
     return replays(net)
 
 
-@pytest.mark.parametrize("loss", [None, F.cross_entropy])
+@pytest.mark.parametrize("loss", [None, F.cross_entropy, nn.CrossEntropyLoss()])
 @pytest.mark.parametrize("predictor", [Critic, Linear, partial(MLP, hidden=8, batch_norm=True)])
 def test_replays_equal_eager_steps(predictor, loss, monkeypatch):
     assert assert_as_eager(partial(network, predictor, loss=loss), monkeypatch) == [4, 4]
@@ -95,6 +95,23 @@ def test_a_change_after_the_recording_holds_at_once(change, monkeypatch):
             CHANGES[change](net)
 
     assert min(assert_as_eager(network, monkeypatch, before=before)) >= 2
+
+
+def test_a_setting_of_the_loss_holds_for_the_pass_that_saw_it():
+    def late_gradients(predictor):
+        loss, (x, y) = nn.CrossEntropyLoss(), batch(0)
+        gradients(net := network(predictor, loss=loss))
+        net.zero_grad()
+        values = []
+        for loss.label_smoothing in (0.0, 0.5):
+            with net.conditioned_on(y):
+                values.append(loss(net(x), y))
+        sum(values).backward()
+        return [each.grad for each in net.model.parameters()], replays(net)
+
+    (found, count), (expected, _) = map(late_gradients, (Critic, type("Own", (Critic,), {})))
+    assert count == [5, 5]
+    torch.testing.assert_close(found, expected, rtol=0, atol=0)
 
 
 def test_the_users_own_code_runs_in_every_step():
