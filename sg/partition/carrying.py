@@ -14,12 +14,14 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.overrides import TorchFunctionMode
 
 from sg import torch_internals
 from sg.errors import UsageError
 from sg.partition.replay import Replay
 from sg.partition.tensor_calls import METADATA, RUN, Call, Number, description
+from sg.python_state.reach import is_ordinary
 from sg.saved import saving_is_intercepted
 from sg.trees import tensors_in
 
@@ -35,6 +37,10 @@ _ALIASED = (
 _RECOMPUTED = (
     "After a cut, the model overwrites a tensor from before it and then uses it inside activation "
     "checkpointing. Make that operation out of place, or cut elsewhere."
+)
+_KEPT = (
+    "The model uses a tensor that it kept from an earlier batch, and that it overwrote after a cut in that "
+    "batch. Make that operation out of place, or keep a clone."
 )
 _HOOKED_LATE = (
     "After a cut, the model puts a hook on a tensor that skipped it, and the hook would see only a part of "
@@ -71,8 +77,10 @@ class Carried:
 class Carrier(TorchFunctionMode):
     """Sees every call of PyTorch in one forward pass."""
 
-    def __init__(self) -> None:
+    def __init__(self, outdated: set[StorageWeakRef] | None = None) -> None:
+        """`outdated` gathers, over all passes, the memory that lacks what was written to its stand-in."""
         super().__init__()
+        self._outdated = outdated
         self.log: list[Call] = []
         self.carried: dict[str, Carried] = {}
         self.read: set[str] = set()
@@ -109,6 +117,8 @@ class Carrier(TorchFunctionMode):
                     raise UsageError(_HOOKED_LATE)
                 args = self.with_stand_ins(args)
                 kwargs = kwargs and dict(zip(kwargs, self.with_stand_ins(kwargs.values()), strict=True))
+            if self._outdated and not self._outdated.isdisjoint(_memories(tensors_in((args, kwargs)))):
+                raise UsageError(_KEPT)
             result = func(*args, **kwargs) if kwargs else func(*args)
             tensors = (result,) if type(result) is Tensor else tensors_in(result)
             optional = not (tensors and any(each.requires_grad for each in tensors))
@@ -226,6 +236,9 @@ class Carrier(TorchFunctionMode):
     def require_no_lost_write(self) -> None:
         """Stand-ins are copies, so one that is overwritten no longer agrees with views of its tensor."""
         for written in [each for each in self.carried.values() if each.is_overwritten]:
+            if self._outdated is not None:
+                self._outdated -= {each for each in self._outdated if each.expired()}
+                self._outdated.update(_memories(written.handles[:-1]))
             for other in self.carried.values():
                 if other is not written and other.memory == written.memory:
                     if other.stand_in is not None:
@@ -303,6 +316,10 @@ def _update(carried: Carried) -> bool:
 
 def same_memory(first: Tensor, second: Tensor) -> bool:
     return first.layout is not torch.strided or _storage(first) == _storage(second)
+
+
+def _memories(tensors: Iterable[Tensor]) -> Iterator[StorageWeakRef]:
+    return (StorageWeakRef(each.untyped_storage()) for each in tensors if is_ordinary(each))
 
 
 def _storage(tensor: Tensor) -> Hashable:

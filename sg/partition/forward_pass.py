@@ -25,9 +25,9 @@ _CURRENT: ContextVar["ForwardPass | None"] = ContextVar("sg_forward_pass", defau
 class ForwardPass:
     """What the coroutine and the stages that drive it share. It holds no reference to the coroutine."""
 
-    def __init__(self, cuts: Sequence[str], loose_weights: Mapping[int, int]) -> None:
+    def __init__(self, cuts: Sequence[str], loose_weights: Mapping[int, int], carrier: Carrier) -> None:
         """`loose_weights` has, by id, the stage of each weight that no module's call announces."""
-        self.carrier, self.stage = Carrier(), 0
+        self.carrier, self.stage = carrier, 0
         self.thread = threading.get_ident()
         self.at_cut: list[Tensor] = []
         """While it is paused: the tensors that the cut's module returned."""

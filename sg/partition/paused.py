@@ -13,10 +13,11 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.multiprocessing.reductions import StorageWeakRef
 
 from sg import torch_internals
 from sg.errors import LeakError, UsageError
-from sg.partition.carrying import NOT_SENT, Carried, same_memory
+from sg.partition.carrying import NOT_SENT, Carried, Carrier, same_memory
 from sg.partition.chain import containers
 from sg.partition.deferral import is_placeholder
 from sg.partition.forward_pass import FUNCTIONS_OBSERVED, CutCall, ForwardPass, StageCall
@@ -57,6 +58,8 @@ class PausedModel(Unwatched):
         self.counters: dict[str, tuple[dict[str, Any], str]] = {}
         """By name, the modules' attributes that a trial changed. A rerun starts from their old values."""
         self.placeholders = Placeholders()
+        self.outdated: set[StorageWeakRef] = set()
+        """Memory that lacks a write made after a cut. Only a model with state can keep it for later."""
         self.blocks = dict(self._blocks(model))
         """The outermost modules that run inside one stage."""
         in_blocks = {each for module in self.blocks for each in module.parameters()}
@@ -232,7 +235,9 @@ class PausedSubmodel(Submodel):
         model, boundary = self.model, self.before
         if boundary is None:
             inputs = dict(message) if isinstance(message, Mapping) else message
-            forward = ForwardPass(model.cuts, model.loose_weights)
+            forward = ForwardPass(
+                model.cuts, model.loose_weights, Carrier(model.outdated if model.changes_state else None)
+            )
             coroutine = forward.coroutine(model.model, map_tensors(Tensor.clone, inputs))
             return inputs, {}, forward, coroutine, Start(generator_state(), {})
         if type(message) is not dict or RESUME not in message:
@@ -257,7 +262,7 @@ class PausedSubmodel(Submodel):
         self, message: Message, values: dict[str, Tensor], afterwards: ExitStack
     ) -> tuple[ForwardPass, Any, Start]:
         """A new pass that will run the earlier stages' Python from the log, and then compute."""
-        model, forward = self.model, ForwardPass(self.model.cuts, self.model.loose_weights)
+        model, forward = self.model, ForwardPass(self.model.cuts, self.model.loose_weights, Carrier())
         calls, carried, generators, counters, stored = decoded(message[RESUME])
         own_generators = generator_state()
         if generators is not None:

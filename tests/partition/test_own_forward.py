@@ -290,6 +290,30 @@ def test_a_decoupled_method_refuses_that_penalty(make, cuts):
         trained(with_a_late_penalty(make, cuts), LINEAR())
 
 
+class Remembering(nn.Module):
+    def __init__(self, keep):
+        super().__init__()
+        self.first, self.gate, self.last = nn.Linear(4, 4), nn.Identity(), nn.Linear(4, 3)
+        self.keep, self.previous = keep, torch.zeros(4)
+
+    def forward(self, x):
+        hidden = self.first(x + self.previous)
+        self.previous = self.keep(hidden.detach()[0])
+        return self.last(self.gate(hidden).relu_())
+
+
+def remembering(keep):
+    torch.manual_seed(0)
+    batches = [(torch.randn(5, 4), torch.randint(3, (5,))) for _ in range(4)]
+    return Specimen(Remembering(keep), ["gate"], batches, F.cross_entropy)
+
+
+def test_a_kept_tensor_that_missed_a_write_is_refused_and_a_clone_is_not():
+    with pytest.raises((StageError, UsageError), match="kept from an earlier batch"):
+        trained(remembering(lambda tensor: tensor))
+    assert_like_a_plain_loop(partial(remembering, torch.clone))
+
+
 # Kinds of module
 
 
