@@ -3,15 +3,18 @@
 import logging
 import math
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from statistics import fmean
 from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from sg import torch_internals
+from sg.errors import UsageError
 from sg.injection.loss_scale import LossScale
 from sg.losses import Loss, default_loss, is_regression, labelled_share, main_output, task_loss
 from sg.methods.base import Worker
@@ -29,6 +32,8 @@ from sg.stages.stand_in_loss import StandInLoss
 from sg.trees import call_with, detached, tensors_in
 
 log = logging.getLogger(__name__)
+# Label smoothing and mild class weights stay above this.
+_LEAST_COSINE = 0.9
 
 
 def split_for(
@@ -62,7 +67,7 @@ def assemble(
     regression = num_classes is None and is_regression(labels, result)
     names = argument_names(model)
     arguments = named_inputs(names, example[0])
-    scale, objective = _study_loss(model, loss, example)
+    scale, objective, gradient = _study_loss(model, loss, example)
     scalars = OutputScalars()
     if has_heads and loss is not default_loss:
         scalars = find_scalars(objective, parts.output, example, partial(_output_for, model))
@@ -86,6 +91,8 @@ def assemble(
                 stand_in = stand_in if any(site.outputs for site in stand_in.sites) else None
                 sites = sites if stand_in is None else stand_in.sites
                 if stand_in is None and loss is not default_loss:
+                    fits = _is_like_default(gradient, result, labels)
+                    sites = [replace(each, default_loss_fits=fits) for each in sites]
                     log.warning(
                         f"At cut '{boundary.cut}' no head can make all that the loss reads, so predictors "
                         "there cannot run it. Compute it outside the model, from the output and the labels."
@@ -128,19 +135,31 @@ def _output_for(model: nn.Module, inputs: Any) -> Any:
         return call_with(model, fresh_copy(inputs))
 
 
-def _study_loss(model: nn.Module, loss: Loss, example: tuple[Any, Any]) -> tuple[float, Objective]:
-    """The loss over its batch mean for the example, and how heads can run it."""
+def _study_loss(
+    model: nn.Module, loss: Loss, example: tuple[Any, Any]
+) -> tuple[float, Objective, Tensor | None]:
+    """For the example: the loss over its batch mean, how heads can run it, and its gradient at the output."""
     inputs, labels = fresh_copy(example)
     arguments = named_inputs(argument_names(model), inputs)
     with untouched(model, loss, training=True), trainable(model.parameters()), whole_graph():
         output = call_with(model, inputs)
         objective, result = Objective(loss, output, labels, arguments), main_output(output)
         if loss is default_loss or not result.requires_grad:
-            return 1.0, objective
+            return 1.0, objective, None
         torch_internals.RUNNING_PASS.require()
         reading = LossScale().watch(result, labels)
-        torch.autograd.grad(task_loss(loss, output, labels), result, allow_unused=True)
-    return reading.value * float(labelled_share(labels)), objective
+        (gradient,) = torch.autograd.grad(task_loss(loss, output, labels), result, materialize_grads=True)
+    return reading.value * float(labelled_share(labels)), objective, gradient
+
+
+def _is_like_default(gradient: Tensor | None, result: Tensor, labels: Any) -> bool:
+    if gradient is None or not isinstance(labels, Tensor):
+        return False
+    result = result.detach()
+    with torch.enable_grad(), suppress(UsageError, IndexError):  # the labels need not fit the default loss
+        (plain,) = torch.autograd.grad(default_loss(result.requires_grad_(), labels), result)
+        return bool(F.cosine_similarity(gradient.flatten(), plain.flatten(), 0, eps=0) > _LEAST_COSINE)
+    return False
 
 
 class Cost(NamedTuple):

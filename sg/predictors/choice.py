@@ -17,7 +17,7 @@ PredictorSpec = str | Factory | Mapping[str, str | Factory]
 
 def auto(site: Site) -> nn.Module:
     """A critic where a head of a fair size can stand in for the model; else a regressor for the shape."""
-    if site.outputs or site.shares_readout or (site.labelled and (site.num_classes or 0) <= LARGE_VOCABULARY):
+    if site.has_head and (site.outputs or site.shares_readout or (site.num_classes or 0) <= LARGE_VOCABULARY):
         return Critic(site)
     return Conv(site) if site.is_map else MLP(site)
 

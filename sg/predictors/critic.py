@@ -51,7 +51,8 @@ class Critic(Head, Predictor):
         if not site.has_head:
             raise UsageError(
                 f"A head at cut '{site.cut}' needs a loss whose outputs it can make from a tensor of shape "
-                f"{site.shape}. Give decouple() `loss=`, cut elsewhere, or use predictor='mlp'."
+                f"{site.shape}. Compute it from the model's output and the labels, and give it as `loss=`. "
+                "Or cut elsewhere, or use predictor='mlp'."
             )
         if hidden < 0 or grid < 1 or label_weight < 0 or not 0 <= blocks <= MAX_BLOCKS:
             raise UsageError(

@@ -39,6 +39,8 @@ class Site:
     side_inputs: Mapping[str, tuple[int, ...]] = field(default_factory=dict, repr=False, compare=False)
     """The example's shape of each."""
     padding: Padding | None = None
+    default_loss_fits: bool = True
+    """False if no head can run the user's loss, and the default loss of the labels is unlike it."""
 
     @property
     def features(self) -> int:
@@ -54,7 +56,7 @@ class Site:
 
     @property
     def has_head(self) -> bool:
-        return self.labelled or bool(self.outputs)
+        return (self.labelled and self.default_loss_fits) or bool(self.outputs)
 
     @property
     def normalizes(self) -> bool:

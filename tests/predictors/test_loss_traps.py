@@ -8,7 +8,7 @@ from torch import nn
 
 import sg
 from sg.engine.executors import Serial
-from sg.predictors import Critic
+from sg.predictors import MLP, Critic
 from tests.predictors.test_any_loss import (
     WIDTH,
     assert_same,
@@ -97,12 +97,16 @@ def test_heads_get_the_scalar_that_the_model_computed_for_the_batch_before(metho
     torch.testing.assert_close(seen[0], expected)
 
 
-def test_a_count_that_the_model_returns_is_not_taken_from_another_batch(caplog):
+@pytest.mark.parametrize(("sign", "kind"), [(1, Critic), (-1, MLP)])
+def test_a_count_that_the_model_returns_is_not_taken_from_another_batch(sign, kind, caplog):
+    """No head can run this loss. The default one stands in only where it points the same way."""
+
     def loss(output, labels):
-        return (output[0] - labels).square().sum() / output[1]
+        return (output[0] - sign * 3 * labels).square().sum() / output[1]
 
     data, model = case("huber")[1], Ended(lambda z, *_: (z, torch.ones_like(z).sum()))
-    assert engine_for(model, data, loss, cuts=["body.0"]).stages[0].stand_in is None
+    stage = engine_for(model, data, loss, cuts=["body.0"]).stages[0]
+    assert stage.stand_in is None and type(stage.helpers["predictor"].module.members[0]) is kind
     assert "no head can make all that the loss reads" in caplog.text
 
 
