@@ -85,7 +85,7 @@ class DeclaredLoss:
         """A library's function, or a private copy of a PyTorch loss that still has its first settings."""
         loss = self.loss
         if type(loss) is FunctionType:
-            return loss if loss.__globals__["__name__"] in ("torch.nn.functional", "sg.losses") else None
+            return loss if loss.__globals__.get("__name__") in ("torch.nn.functional", "sg.losses") else None
         if not (isinstance(loss, nn.Module) and runs_only_known_code(loss)) or loss.state_dict():
             return None
         self._copy = self._copy or copy.deepcopy(loss)
