@@ -91,4 +91,4 @@ def test_the_methods_costs_join_their_errors(tmp_path):
     costs = runpy.run_path(str(folder / "costs.py"))
     report = costs["with_costs"](tmp_path, 0.1)
     assert all(group.score(costs["TIME"]).mean > 0 for group in report.groups)
-    assert [len(axes.containers) for axes in costs["draw"](report).axes] == [2, 2]
+    assert [len(axes.patches) for axes in costs["draw"](report).axes] == [2, 2, 2]

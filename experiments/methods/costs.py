@@ -15,7 +15,6 @@ from sg.reports.formats import markdown
 from sg.reports.report import Report, build_report
 from sg.runs import compose
 from sg.runs.assembly import build_data, build_engine, training_batches
-from sg.runs.plots import tidy
 from sg.sweeps.folder import SweepFolder
 
 TIME, MEMORY = "Time of a step (ms)", "Peak memory of a step (MB)"
@@ -52,18 +51,19 @@ def with_costs(sweep: Path, seconds: float) -> Report:
 
 
 def draw(report: Report) -> Figure:
-    figure = Figure(figsize=(6.8, 3.2), layout="constrained")
-    panels = figure.subplots(1, 2, sharey=True)
-    for axes, name in zip(panels, (TIME, MEMORY), strict=True):
-        for index, group in enumerate(report.groups):
-            cost, error = group.score(name), group.score("test_error")
-            assert cost and error
-            style = line_style(index) | {"linestyle": "none", "label": group.labels["variant"]}
-            axes.errorbar(cost.mean, error.mean, error.deviation, markersize=4, **style)
-        axes.set(xlabel=name, xlim=(0, None))
-        tidy(axes)
-    panels[0].set_ylabel("Test error (%)")
-    figure.legend(*panels[0].get_legend_handles_labels(), loc="outside lower center", ncols=6, frameon=False)
+    figure = Figure(figsize=(6.8, 0.6 + 0.17 * len(report.groups)), layout="constrained")
+    panels = figure.subplots(1, 3, sharey=True)
+    titles = {"test_error": "Test error (%)", TIME: TIME, MEMORY: MEMORY}
+    for axes, (name, title) in zip(panels, titles.items(), strict=True):
+        means = [score.mean for group in report.groups if (score := group.score(name))]
+        bars = axes.barh(
+            [group.labels["variant"] for group in report.groups], means, color=line_style(0)["color"]
+        )
+        axes.bar_label(bars, fmt="%.1f", padding=2)
+        axes.set_xlabel(title)
+        axes.margins(x=0.2, y=0.01)
+        axes.spines[["top", "right"]].set_visible(False)
+    panels[0].invert_yaxis()
     return figure
 
 
