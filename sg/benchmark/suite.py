@@ -39,7 +39,7 @@ EXTRAS: dict[str, tuple[str, tuple[int, ...], Callable[[Workload], dict[str, Tra
     },
 }
 GROUPS = [*CASES, *EXTRAS]
-"""The cases that run if none is named. Compiling takes minutes, and needs a C++ compiler."""
+"""The cases that run if none is named. Compiling is slow, and needs a C++ compiler."""
 if "llama" in EXTRAS:
     EXTRAS["compiled"] = (
         "Llama with torch.compile",
